@@ -1,0 +1,28 @@
+//! Key material: the local certificate authority, the roots that are trusted, and signing keys.
+//! This crate makes and reads it; where it is kept is the caller's business.
+
+mod authority;
+mod signing;
+mod trust;
+
+pub use authority::{Authority, AuthorityPem};
+pub use signing::{generate_secret, generate_signing_key, signing_seed};
+pub use trust::{Trust, certificates_in};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot make a certificate: {0}")]
+    Certificate(#[from] rcgen::Error),
+    #[error(transparent)]
+    Tls(#[from] rustls::Error),
+    #[error("it holds no PEM certificate")]
+    NoCertificate,
+    #[error("it is not an Ed25519 private key in PKCS #8 PEM form")]
+    SigningKey,
+    #[error("the system gave no random bytes")]
+    Random,
+}
+
+fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::aws_lc_rs::default_provider().into()
+}

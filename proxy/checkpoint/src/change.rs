@@ -1,0 +1,53 @@
+//! The difference between two snapshots of one root.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use similar::TextDiff;
+
+use crate::{Digest, Node, Snapshot, Vault};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Change<'a> {
+    pub path: &'a Path,
+    pub before: Option<&'a Node>,
+    pub after: Option<&'a Node>,
+}
+
+/// Every path that differs, folders before what they hold.
+pub fn changes<'a>(before: &'a Snapshot, after: &'a Snapshot) -> Vec<Change<'a>> {
+    let added = after.iter().map(|(path, _)| path).filter(|path| before.get(path).is_none());
+    let mut changes: Vec<_> = before
+        .iter()
+        .map(|(path, _)| path)
+        .chain(added)
+        .map(|path| Change { path, before: before.get(path), after: after.get(path) })
+        .filter(|change| change.before != change.after)
+        .collect();
+    changes.sort_by_key(|change| change.path);
+    changes
+}
+
+impl Change<'_> {
+    /// A unified diff of what undoing this change would do to a text file. There is none for binary
+    /// or large files, or where a version is neither saved nor still on the disk.
+    pub fn undo_diff(&self, vault: &Vault) -> Option<String> {
+        let text = |node: Option<&Node>| match node {
+            None => Some(String::new()),
+            Some(Node::File { sha256, size, .. }) if *size <= MAX_DIFF_BYTES => {
+                let on_disk = || {
+                    fs::metadata(self.path).ok().filter(|found| found.is_file() && found.len() == *size)?;
+                    fs::read(self.path).ok().filter(|bytes| Digest::of(bytes) == *sha256)
+                };
+                String::from_utf8(vault.read(*sha256).ok().or_else(on_disk)?).ok()
+            }
+            Some(_) => None,
+        };
+        let (now, then) = (text(self.after)?, text(self.before)?);
+        let diff = TextDiff::configure().timeout(Duration::from_millis(200)).diff_lines(&now, &then);
+        Some(diff.unified_diff().to_string())
+    }
+}
+
+const MAX_DIFF_BYTES: u64 = 1 << 20;

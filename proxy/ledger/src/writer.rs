@@ -1,0 +1,133 @@
+//! A process's way into the ledger: one stream at a time, rolled when it is full, old or broken.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use veda_handoff::HmacKey;
+
+use crate::stream::{Stream, lock};
+use crate::{Entry, Layout};
+
+pub struct Ledger {
+    layout: Layout,
+    key: HmacKey,
+    public_key: String,
+    current: Mutex<Current>,
+    write_is_scheduled: Arc<AtomicBool>,
+}
+
+struct Current {
+    /// Absent once the ledger is closed.
+    stream: Option<Arc<Stream>>,
+    opened: Instant,
+    history: Vec<String>,
+}
+
+impl Ledger {
+    /// Starts a new stream. `public_key` (PEM) checks the envelopes that will be recorded in it.
+    pub fn open(layout: Layout, key: HmacKey, public_key: String) -> io::Result<Self> {
+        let stream = Stream::open(&layout, &key, &public_key)?;
+        let current =
+            Current { history: vec![stream.id.clone()], stream: Some(stream), opened: Instant::now() };
+        Ok(Self { layout, key, public_key, current: Mutex::new(current), write_is_scheduled: Arc::default() })
+    }
+
+    /// Chains a record in memory. It survives nothing until its ticket is committed.
+    pub fn append(
+        &self,
+        entry: &Entry<'_, impl Serialize>,
+        detail: Option<&impl Serialize>,
+    ) -> io::Result<Ticket> {
+        let mut current = lock(&self.current);
+        let stream = self.usable_stream(&mut current)?;
+        Ok(Ticket { record: stream.append(entry, detail)?, stream })
+    }
+
+    /// Appends a record that nothing waits for. It is written as soon as the runtime is idle.
+    pub fn note(&self, entry: &Entry<'_, impl Serialize>, detail: Option<&impl Serialize>) -> io::Result<()> {
+        let Ticket { stream, .. } = self.append(entry, detail)?;
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return stream.write() };
+        if !self.write_is_scheduled.swap(true, Ordering::AcqRel) {
+            let is_scheduled = Arc::clone(&self.write_is_scheduled);
+            runtime.spawn(async move {
+                tokio::task::yield_now().await;
+                is_scheduled.store(false, Ordering::Release);
+                stream.write()
+            });
+        }
+        Ok(())
+    }
+
+    /// Whether a record could be appended now.
+    pub fn is_available(&self) -> bool {
+        self.usable_stream(&mut lock(&self.current)).is_ok()
+    }
+
+    /// The streams that this process has written.
+    pub fn streams(&self) -> Vec<String> {
+        lock(&self.current).history.clone()
+    }
+
+    /// Syncs everything, under a closing record.
+    pub fn close(&self) -> io::Result<()> {
+        lock(&self.current).stream.take().map_or(Ok(()), |stream| stream.close())
+    }
+
+    fn usable_stream(&self, current: &mut Current) -> io::Result<Arc<Stream>> {
+        let stream = current.stream.as_mut().ok_or_else(|| io::Error::other("the ledger is closed"))?;
+        let age = current.opened.elapsed();
+        if stream.has_failed() && age < RETRY_AFTER {
+            stream.write()?;
+        }
+        if stream.has_failed() || stream.bytes() >= MAX_STREAM_BYTES || age >= MAX_STREAM_AGE {
+            current.opened = Instant::now();
+            let next = Stream::open(&self.layout, &self.key, &self.public_key)?;
+            current.history.push(next.id.clone());
+            // A stream that cannot be closed is left to recovery.
+            let _ = std::mem::replace(stream, next).close();
+        }
+        Ok(Arc::clone(stream))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Durability {
+    /// With the kernel: survives this process at once, and the machine within 100 ms.
+    Written,
+    /// On the disk: survives the machine.
+    Synced,
+}
+
+/// A record that is chained, but only in memory.
+#[must_use]
+pub struct Ticket {
+    stream: Arc<Stream>,
+    record: u64,
+}
+
+impl Ticket {
+    /// Hands the record to the kernel at once, for a caller that is not a task.
+    pub fn write(self) -> io::Result<()> {
+        self.stream.write_through(self.record)
+    }
+
+    pub async fn commit(self, durability: Durability) -> io::Result<Receipt> {
+        // Every other call that is ready appends first, and one system call serves them all.
+        tokio::task::yield_now().await;
+        self.stream.write_through(self.record)?;
+        if let Durability::Synced = durability {
+            self.stream.sync_through(self.record).await?;
+        }
+        Ok(Receipt(()))
+    }
+}
+
+/// Proof that a record was committed. Only this crate can make one.
+pub struct Receipt(());
+
+const MAX_STREAM_BYTES: u64 = 256 << 20;
+const MAX_STREAM_AGE: Duration = Duration::from_secs(24 * 60 * 60);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
