@@ -1,0 +1,270 @@
+//! The decision. Order does not matter: `deny` beats `allow`, and no match is a refusal.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use toml::Spanned;
+
+use crate::address::Reach;
+use crate::call::Reading;
+use crate::condition::ConvertedArgs;
+use crate::index::Indexed;
+use crate::matcher::{Matcher, Purpose};
+use crate::rule::{Action, Rule};
+use crate::section::{LimitSection, RuleSection, Text};
+use crate::{Call, Effect, Limit, Mistake, packs};
+
+pub struct Policy {
+    rules: Indexed<Rule>,
+    limits: Indexed<Limit>,
+}
+
+/// The parts of the configuration that belong to policy.
+#[derive(Default)]
+pub struct Sections<'a> {
+    pub packs: &'a [Text],
+    pub rules: &'a [RuleSection],
+    pub limits: &'a [LimitSection],
+}
+
+/// What the matching `allow` rules give a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub rule: Option<Arc<str>>,
+    /// The call's effect, after `treat_as`.
+    pub effect: Effect,
+    /// The call may go out without a checkpoint.
+    pub irreversible: bool,
+    pub reach: Reach,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Denial {
+    NoMatchingRule,
+    Denied { rule: Arc<str> },
+    Error { rule: Arc<str>, reason: String },
+}
+
+/// What policy must know of a request's body.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Needs {
+    pub args: bool,
+    /// Whether it is an MCP call.
+    pub tools: bool,
+    /// A rule says that an MCP server is at this host.
+    pub is_mcp_server: bool,
+}
+
+impl Policy {
+    /// `operations` are all the names that a call can be given. Returns every mistake, not the first.
+    pub fn compile(sections: &Sections<'_>, operations: &[&str]) -> Result<Self, Vec<Mistake>> {
+        let mut mistakes = Vec::new();
+        let mut rules = compile_all(
+            sections.rules,
+            "rule",
+            |section| &section.name,
+            Rule::compile,
+            operations,
+            &mut mistakes,
+        );
+        for pack in sections.packs {
+            match packs::rules(pack) {
+                Ok(found) => rules.extend(compile_all(
+                    &found,
+                    "rule",
+                    |section| &section.name,
+                    Rule::compile,
+                    operations,
+                    &mut mistakes,
+                )),
+                Err(mistake) => mistakes.push(mistake),
+            }
+        }
+        let limits = compile_all(
+            sections.limits,
+            "limit",
+            |section| &section.name,
+            Limit::compile,
+            operations,
+            &mut mistakes,
+        );
+        if mistakes.is_empty() {
+            Ok(Self { rules: Indexed::new(rules), limits: Indexed::new(limits) })
+        } else {
+            Err(mistakes)
+        }
+    }
+
+    pub fn rule_count(&self) -> usize {
+        self.rules.len()
+    }
+
+    pub fn limit_count(&self) -> usize {
+        self.limits.len()
+    }
+
+    pub fn decide(&self, call: &Call) -> Result<Grant, Denial> {
+        let mut rules = self.rules.candidates(call);
+        if call.is_session() {
+            rules.extend(self.rules.inspecting(call));
+        }
+        let grant = grant(&rules, call);
+        let effect = grant.as_ref().map_or(call.effect, |grant| grant.effect);
+        let mut error = None;
+        for rule in rules.iter().filter(|rule| rule.action == Action::Deny) {
+            match restricts(&rule.matcher, call, effect) {
+                Ok(true) => return Err(Denial::Denied { rule: Arc::clone(&rule.name) }),
+                Ok(false) => {}
+                Err(reason) => error = error.or(Some(Denial::Error { rule: Arc::clone(&rule.name), reason })),
+            }
+        }
+        error.map_or(grant, Err)
+    }
+
+    /// The limits that count a call whose effect is `effect`.
+    pub fn limits(&self, call: &Call, effect: Effect) -> Result<Vec<&Limit>, Denial> {
+        let mut counting = Vec::new();
+        for limit in self.limits.candidates(call) {
+            let counts = restricts(limit.as_ref(), call, effect);
+            if counts.map_err(|reason| Denial::Error { rule: Arc::clone(&limit.name), reason })? {
+                counting.push(limit);
+            }
+        }
+        Ok(counting)
+    }
+
+    /// Asked before the body is read.
+    pub fn needs(&self, call: &Call) -> Needs {
+        let rules = self.rules.inspecting(call).into_iter().map(AsRef::as_ref);
+        let mut needs = Needs::default();
+        for matcher in rules.chain(self.limits.inspecting(call).into_iter().map(AsRef::as_ref)) {
+            if Reading::all(call).any(|reading| matcher.matches_place(&reading, Purpose::Restrict)) {
+                let is_for_tools = matcher.speaks_of_mcp();
+                needs.tools |= is_for_tools;
+                needs.is_mcp_server |= is_for_tools && !matcher.host.is_empty();
+                needs.args |= !is_for_tools
+                    && matcher.reads_args()
+                    && Reading::all(call).any(|reading| matcher.may_match_operation(&reading));
+            }
+        }
+        needs
+    }
+
+    /// Whether a rule asks for this `CONNECT` to be relayed without inspection.
+    pub fn tunnels(&self, call: &Call) -> bool {
+        let applies = |rule: &&Rule| {
+            rule.tunnel
+                && Reading::all(call).any(|reading| rule.matcher.matches_place(&reading, Purpose::Permit))
+        };
+        self.rules.candidates(call).iter().any(applies)
+    }
+
+    /// Whether no arguments could get this call past the rules.
+    pub fn always_refuses(&self, call: &Call) -> bool {
+        let rules = self.rules.candidates(call);
+        let covers = |rule: &Rule, effect| {
+            Reading::suspect(call, effect).any(|reading| {
+                rule.matcher.matches_place(&reading, Purpose::Permit) && rule.matcher.matches_action(&reading)
+            })
+        };
+        let permitting: Vec<_> =
+            rules.iter().filter(|rule| rule.action == Action::Allow && covers(rule, call.effect)).collect();
+        let may_be_read = permitting.iter().any(|rule| rule.treats_as_read);
+        let always_denies = |rule: &&Rule| {
+            rule.action == Action::Deny
+                && rule.matcher.when.is_none()
+                && covers(rule, call.effect)
+                && (!may_be_read || covers(rule, Effect::Read))
+        };
+        permitting.is_empty() || rules.iter().any(always_denies)
+    }
+}
+
+/// Every reading must be allowed, and the call gets only what they all get.
+fn grant(rules: &[&Rule], call: &Call) -> Result<Grant, Denial> {
+    let mut common: Option<Grant> = None;
+    for reading in Reading::all(call) {
+        let grant = grant_reading(rules, &reading)?;
+        common = Some(match common {
+            None => grant,
+            Some(common) => Grant {
+                rule: common.rule,
+                effect: common.effect.max(grant.effect),
+                irreversible: common.irreversible && grant.irreversible,
+                reach: common.reach.min(grant.reach),
+            },
+        });
+    }
+    common.ok_or(Denial::NoMatchingRule)
+}
+
+fn grant_reading(rules: &[&Rule], reading: &Reading<'_>) -> Result<Grant, Denial> {
+    let call = reading.call;
+    let args = ConvertedArgs::new();
+    let mut grant = Grant { rule: None, effect: call.effect, irreversible: false, reach: Reach::Public };
+    for rule in rules.iter().filter(|rule| rule.action == Action::Allow && (rule.tunnel || !call.is_tunnel()))
+    {
+        let matcher = &rule.matcher;
+        // Whoever may use a server's tools may also greet it and list them.
+        let matches = if call.is_session() && (matcher.speaks_of_mcp() || matcher.reads_args()) {
+            Ok(matcher.matches_place(reading, Purpose::Permit) && matcher.may_match_mcp())
+        } else {
+            matcher.matches(reading, Purpose::Permit, &args)
+        };
+        if !matches.map_err(|reason| Denial::Error { rule: Arc::clone(&rule.name), reason })? {
+            continue;
+        }
+        // A tool's name is the agent's own word, so it alone must not open the network.
+        if call.http.is_none() || !matcher.host.is_empty() || !matcher.speaks_of_mcp() {
+            grant.rule.get_or_insert_with(|| Arc::clone(&rule.name));
+            grant.reach = grant.reach.max(rule.reach(call));
+        }
+        grant.irreversible |= rule.irreversible || call.is_tunnel();
+        if rule.treats_as_read {
+            grant.effect = Effect::Read;
+        }
+    }
+    if grant.rule.is_some() { Ok(grant) } else { Err(Denial::NoMatchingRule) }
+}
+
+fn restricts(matcher: &Matcher, call: &Call, effect: Effect) -> Result<bool, String> {
+    // Neither has arguments to judge.
+    if (call.is_session() || call.is_tunnel()) && matcher.reads_args() {
+        return Ok(false);
+    }
+    for reading in Reading::suspect(call, effect) {
+        if matcher.matches(&reading, Purpose::Restrict, &ConvertedArgs::new())? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn compile_all<S, T>(
+    sections: &[S],
+    kind: &str,
+    name_of: fn(&S) -> &Option<Text>,
+    compile: impl Fn(&S, Arc<str>, &[&str]) -> Result<T, Mistake>,
+    operations: &[&str],
+    mistakes: &mut Vec<Mistake>,
+) -> Vec<T> {
+    let mut names = HashSet::new();
+    let mut compiled = Vec::with_capacity(sections.len());
+    for (number, section) in (1..).zip(sections) {
+        let name = name_of(section).as_ref();
+        if let Some(name) = name.filter(|name| !names.insert(name.get_ref())) {
+            mistakes.push(
+                Mistake::new(name.span(), format!("another {kind} is already named `{name}`"))
+                    .help("names appear in records, so give each its own"),
+            );
+        }
+        let name = name
+            .map(Spanned::get_ref)
+            .map_or_else(|| format!("{kind}-{number}").into(), |name| name.as_str().into());
+        match compile(section, name, operations) {
+            Ok(item) => compiled.push(item),
+            Err(mistake) => mistakes.push(mistake),
+        }
+    }
+    compiled
+}

@@ -1,0 +1,29 @@
+//! From a [`Call`] to a decision. Synchronous, and free of I/O.
+
+pub mod address;
+mod call;
+mod condition;
+mod decide;
+mod host;
+mod index;
+mod limit;
+mod matcher;
+mod mistake;
+pub mod packs;
+mod path;
+mod pattern;
+mod rule;
+pub mod section;
+
+pub use call::{Args, Call, Effect, Http, Mcp, McpKind, Scheme};
+pub use decide::{Denial, Grant, Needs, Policy, Sections};
+pub use host::{Endpoint, Host, HostPattern};
+pub use limit::{Limit, Per};
+pub use mistake::{Mistake, nearest};
+pub use path::UrlPath;
+pub use pattern::Pattern;
+
+/// Why text from a request cannot be given one meaning.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Ambiguity(pub String);

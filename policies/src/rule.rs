@@ -1,0 +1,101 @@
+//! `[[rule]]`.
+
+use std::sync::Arc;
+
+use toml::Spanned;
+
+use crate::address::Reach;
+use crate::matcher::Matcher;
+use crate::section::{Text, section_with_matchers, word};
+use crate::{Call, Mistake};
+
+section_with_matchers! {
+    /// A rule as written.
+    RuleSection {
+        action: Text,
+        treat_as: Option<Text>,
+        irreversible: Option<Spanned<bool>>,
+        private: Option<Spanned<bool>>,
+        tunnel: Option<Spanned<bool>>,
+    }
+}
+
+pub(crate) struct Rule {
+    pub(crate) name: Arc<str>,
+    pub(crate) matcher: Matcher,
+    pub(crate) action: Action,
+    pub(crate) treats_as_read: bool,
+    pub(crate) irreversible: bool,
+    pub(crate) tunnel: bool,
+    private: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub(crate) enum Action {
+    Allow,
+    Deny,
+}
+
+#[derive(strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+enum TreatAs {
+    Read,
+}
+
+impl Rule {
+    pub(crate) fn compile(
+        section: &RuleSection,
+        name: Arc<str>,
+        operations: &[&str],
+    ) -> Result<Self, Mistake> {
+        let is_set =
+            |flag: &Option<Spanned<bool>>| flag.as_ref().filter(|flag| *flag.get_ref()).map(Spanned::span);
+        let rule = Self {
+            name,
+            matcher: Matcher::compile(&section.matchers(), operations)?,
+            action: word(&section.action, "action")?,
+            treats_as_read: section
+                .treat_as
+                .as_ref()
+                .map(|text| word::<TreatAs>(text, "treatment"))
+                .transpose()?
+                .is_some(),
+            irreversible: is_set(&section.irreversible).is_some(),
+            private: is_set(&section.private).is_some(),
+            tunnel: is_set(&section.tunnel).is_some(),
+        };
+        let flags = [&section.irreversible, &section.private, &section.tunnel];
+        let grant = flags.into_iter().find_map(is_set).or(section.treat_as.as_ref().map(Spanned::span));
+        if let (Action::Deny, Some(span)) = (rule.action, grant) {
+            return Err(Mistake::new(span, "a rule that denies grants nothing")
+                .help("remove this key, or make the rule `allow`"));
+        }
+        let matcher = &rule.matcher;
+        let looks_inside = !(matcher.path.is_empty() && matcher.tool.is_empty() && matcher.server.is_empty())
+            || matcher.reads_args();
+        if let (Some(span), true) = (is_set(&section.tunnel), looks_inside || matcher.host.is_empty()) {
+            return Err(Mistake::new(span, "a tunnel needs a `host`, and nothing inside it can be matched")
+                .help("name the host and port, as in `host = \"github.com:22\"`, and remove `path`, `tool` and `args`"));
+        }
+        Ok(rule)
+    }
+
+    /// How far this rule, which matches the call, lets it go.
+    pub(crate) fn reach(&self, call: &Call) -> Reach {
+        let names = |http: &crate::Http| {
+            self.matcher.host.iter().any(|host| host.is_exact() && host.matches(&http.endpoint))
+        };
+        match call.http.as_ref().is_some_and(names) {
+            true => Reach::Named,
+            false if self.private => Reach::Private,
+            false => Reach::Public,
+        }
+    }
+}
+
+impl AsRef<Matcher> for Rule {
+    fn as_ref(&self) -> &Matcher {
+        &self.matcher
+    }
+}
