@@ -1,0 +1,79 @@
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Format, Places};
+use crate::environment::Environment;
+use crate::keys::{Interception, Keys};
+use crate::store::{EVERY_AGENT, Store};
+use crate::terminal::{count, inert, say_json};
+
+/// Shows the state of this home: policy, kill switch, processes, ledger and public key
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  veda status --json")]
+pub(super) struct Status {
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Status {
+    pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
+        let (environment, home, location) = (Environment::read()?, places.home()?, places.location()?);
+        let (store, config) = (Store::open(&home)?, location.load()?);
+        let (public_key, authority) = (
+            Keys::open(&home, &environment)?.sealer.public_key().to_pem()?,
+            Interception::open(&home)?.certificate,
+        );
+        let (halts, processes, streams) = (store.halts()?, store.live_processes()?, home.ledger().streams()?);
+        let changed_tools: Vec<_> = store.tool_changes()?.iter().map(|change| change.name()).collect();
+        let bytes: u64 = streams
+            .iter()
+            .filter_map(|stream| home.ledger().spans(stream).metadata().ok())
+            .map(|found| found.len())
+            .sum();
+        let mode = if environment.is_production { "production" } else { "development" };
+        if self.format.json {
+            say_json(&json!({
+                "version": env!("CARGO_PKG_VERSION"),
+                "mode": mode,
+                "home": home.path().to_string_lossy(),
+                "config": location.path.exists().then(|| location.path.to_string_lossy()),
+                "policy": config.digest,
+                "rules": config.policy.rule_count(),
+                "halted": !halts.is_empty(),
+                "halts": halts,
+                "processes": processes,
+                "changed_tools": changed_tools,
+                "ledger": { "streams": streams.len(), "bytes": bytes },
+                "ca": authority.to_string_lossy(),
+                "public_key": public_key,
+            }))?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        say!("home         {} ({mode})", home.path().display())?;
+        say!("policy       {}: {}", location.describe(), count(config.policy.rule_count(), "rule"))?;
+        halts.first().map_or_else(|| say!("kill switch  off"), |_| Ok(()))?;
+        for halt in halts {
+            let agent = if halt.agent == EVERY_AGENT { "every agent" } else { &halt.agent };
+            say!(
+                "kill switch  HALTED: {agent}, by {} at {}",
+                halt.by,
+                super::log::local_time(&halt.since.to_string())
+            )?;
+        }
+        for process in processes {
+            say!(
+                "running      {} {}",
+                process.role,
+                process.listeners.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
+            )?;
+        }
+        changed_tools.iter().try_for_each(|tool| {
+            say!("changed tool {}; review it with `veda approve --dry-run`", inert(tool))
+        })?;
+        say!("ledger       {}, {}", count(streams.len(), "stream"), indicatif::HumanBytes(bytes))?;
+        say!("CA           {}\n\n{}", authority.display(), public_key.trim_end())?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,189 @@
+//! The configuration: read, cross-checked, and compiled into one snapshot that a call keeps throughout.
+
+mod agents;
+mod diagnostic;
+mod recipes;
+mod reload;
+mod secret;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::Result;
+use etcetera::BaseStrategy;
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+use veda_policies::section::{LimitSection, RuleSection, Text};
+use veda_policies::{Mistake, Policy, Sections};
+
+pub(crate) use self::agents::Agents;
+pub(crate) use self::diagnostic::Mistakes;
+pub(crate) use self::recipes::Recipes;
+pub(crate) use self::reload::Reloader;
+pub(crate) use self::secret::Secret;
+use crate::environment::usage;
+use crate::records::operation;
+use crate::upstream::{Upstream, UpstreamSection};
+
+pub(crate) struct Config {
+    pub(crate) policy: Policy,
+    pub(crate) recipes: Recipes,
+    pub(crate) agents: Agents,
+    pub(crate) upstream: Upstream,
+    /// Names this configuration in each record. It covers every file that was read.
+    pub(crate) digest: String,
+    /// The files and folders that it came from.
+    sources: Vec<PathBuf>,
+    /// The same and what they link to, which no agent may touch.
+    pub(crate) protected: Vec<PathBuf>,
+    /// The variables that hold its secrets, which no agent may inherit.
+    pub(crate) secret_variables: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    packs: Vec<Text>,
+    #[serde(default)]
+    recipes: Vec<Text>,
+    #[serde(default)]
+    rule: Vec<RuleSection>,
+    #[serde(default)]
+    limit: Vec<LimitSection>,
+    #[serde(default)]
+    agent: BTreeMap<Text, agents::AgentSection>,
+    #[serde(default)]
+    provider: BTreeMap<Text, recipes::ProviderSection>,
+    #[serde(default)]
+    upstream: UpstreamSection,
+}
+
+/// Where the configuration is, or would be.
+#[derive(Clone, Debug)]
+pub(crate) struct Location {
+    pub(crate) path: PathBuf,
+    /// The user named it, so it must exist.
+    pub(crate) is_explicit: bool,
+}
+
+impl Location {
+    pub(crate) fn new(explicit: Option<&Path>) -> Result<Self> {
+        Ok(Self {
+            path: explicit.map_or_else(Self::default_path, |path| Ok(std::path::absolute(path)?))?,
+            is_explicit: explicit.is_some(),
+        })
+    }
+
+    pub(crate) fn default_path() -> Result<PathBuf> {
+        let folders =
+            etcetera::choose_base_strategy().map_err(|_| usage!("there is no home folder; pass --config"))?;
+        Ok(folders.config_dir().join("veda/veda.toml"))
+    }
+
+    /// The file's text, or the starter policy where there is none.
+    pub(crate) fn read(&self) -> Result<String> {
+        match fs::read_to_string(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !self.is_explicit => {
+                Ok(STARTER.to_owned())
+            }
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                Err(usage!("{} is not UTF-8 text; save it as UTF-8", self.path.display()))
+            }
+            read => read.map_err(|error| usage!("cannot read {}: {error}", self.path.display())),
+        }
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        if self.path.exists() { self.path.display().to_string() } else { "the starter policy".into() }
+    }
+
+    pub(crate) fn load(&self) -> Result<Config> {
+        Config::compile(&self.path, &self.read()?)
+    }
+
+    /// Adds `sections` to the end of the file, which starts as the starter policy if it is new.
+    pub(crate) fn append(&self, sections: &str) -> Result<()> {
+        let existing = if self.path.exists() { self.read()? } else { STARTER.to_owned() };
+        let sections = if existing.contains("\r\n") {
+            format!("\n{sections}").replace('\n', "\r\n")
+        } else {
+            format!("\n{sections}")
+        };
+        let text = format!("{existing}{}{sections}", if existing.ends_with('\n') { "" } else { "\n" });
+        Config::compile(&self.path, &text)?;
+        crate::home::replace_file(&self.path, text.as_bytes())
+    }
+}
+
+impl Config {
+    pub(crate) fn compile(path: &Path, text: &str) -> Result<Self> {
+        let report = |mistakes| anyhow::Error::from(Mistakes::new(path, text, mistakes));
+        let file: File = toml::from_str(text).map_err(|error| report(vec![error.into()]))?;
+        let mut inputs = Inputs::new(path, text);
+        let recipes = Recipes::load(&file.recipes, &file.provider, &mut inputs).map_err(|error| {
+            error.downcast::<Mistake>().map_or_else(|other| other, |mistake| report(vec![mistake]))
+        })?;
+        let operations: Vec<_> =
+            recipes.catalog.operation_names().chain(operation::MATCHABLE.iter().copied()).collect();
+        let mut mistakes = Vec::new();
+        let sections = Sections { packs: &file.packs, rules: &file.rule, limits: &file.limit };
+        let policy = Policy::compile(&sections, &operations).map_err(|found| mistakes.extend(found));
+        let agents = Agents::load(&file.agent, &mut inputs).map_err(|found| mistakes.push(found));
+        let upstream = Upstream::configure(&file.upstream, &mut inputs).map_err(|found| mistakes.push(found));
+        let (Ok(policy), Ok(agents), Ok(upstream)) = (policy, agents, upstream) else {
+            return Err(report(mistakes));
+        };
+        let digest = format!("{:.32}", const_hex::encode(inputs.hasher.finalize()));
+        let protected = crate::effects::paths::with_targets(inputs.sources.clone());
+        Ok(Self {
+            policy,
+            recipes,
+            agents,
+            upstream,
+            digest,
+            protected,
+            sources: inputs.sources,
+            secret_variables: inputs.secret_variables,
+        })
+    }
+}
+
+/// Reads the files that a configuration names, and remembers them.
+pub(crate) struct Inputs {
+    folder: PathBuf,
+    hasher: Sha256,
+    sources: Vec<PathBuf>,
+    secret_variables: Vec<String>,
+}
+
+impl Inputs {
+    fn new(path: &Path, text: &str) -> Self {
+        let folder = path.parent().unwrap_or(path).to_owned();
+        Self {
+            folder,
+            hasher: Sha256::new_with_prefix(text),
+            sources: vec![path.to_owned()],
+            secret_variables: Vec::new(),
+        }
+    }
+
+    /// A relative name is relative to the configuration, never to the working folder.
+    fn locate(&mut self, name: &str) -> PathBuf {
+        let path = self.folder.join(crate::effects::paths::expand_home(name));
+        self.sources.push(path.clone());
+        path
+    }
+
+    pub(crate) fn read(&mut self, name: &Text) -> Result<String, Mistake> {
+        let path = self.locate(name.get_ref());
+        let text = fs::read_to_string(&path)
+            .map_err(|error| Mistake::new(name.span(), format!("cannot read {}: {error}", path.display())))?;
+        self.hasher.update(&text);
+        Ok(text)
+    }
+}
+
+/// The policy that applies where there is no file, and what `veda init` writes.
+pub(crate) const STARTER: &str = include_str!("starter.toml");

@@ -1,0 +1,61 @@
+//! Orders the writes to one resource, across processes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use uuid::Uuid;
+
+use crate::gateway::Gateway;
+use crate::refusal::{Code, Refusal};
+
+/// Released on drop, or by whichever process finds this one dead.
+pub(crate) struct Locks {
+    pub(super) gateway: Arc<Gateway>,
+    holder: Uuid,
+}
+
+impl Locks {
+    pub(crate) async fn acquire(
+        gateway: &Arc<Gateway>,
+        holder: Uuid,
+        resources: Vec<String>,
+    ) -> Result<Self, Refusal> {
+        let (resources, started) = (Arc::new(resources), Instant::now());
+        // Made first, so that locks taken just as the caller gives up are still released.
+        let locks = Self { gateway: Arc::clone(gateway), holder };
+        loop {
+            let released = gateway.lock_released.notified();
+            let (resources, process) = (Arc::clone(&resources), gateway.process.clone());
+            if gateway.store.run(move |store| store.try_lock(&resources, holder, &process)).await? {
+                return Ok(locks);
+            }
+            if started.elapsed() > PATIENCE {
+                return Err(Code::CheckpointFailed
+                    .because("another call has been changing the same thing for 60 seconds"));
+            }
+            let pause = (started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(100));
+            if tokio::time::timeout(pause, released).await.is_err() && pause.as_millis() == 100 {
+                // The holder may have died.
+                let _ = super::settle_inherited(gateway).await;
+            }
+        }
+    }
+}
+
+impl Drop for Locks {
+    fn drop(&mut self) {
+        let (gateway, holder) = (Arc::clone(&self.gateway), self.holder);
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let release = async move {
+            while gateway.store.run(move |store| store.unlock(holder)).await.is_err()
+                && !gateway.draining.is_cancelled()
+            {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            gateway.lock_released.notify_waiters();
+        };
+        self.gateway.tasks.spawn_on(release, &runtime);
+    }
+}
+
+const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,0 +1,20 @@
+//! What a write does to the world: saving the state before it, reading back the state after it,
+//! and taking it back.
+
+pub(crate) mod files;
+mod locks;
+pub(crate) mod paths;
+mod settle;
+pub(crate) mod undo;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::locks::Locks;
+pub(crate) use self::settle::{Guarded, settle_inherited};
+
+/// How to read one call back and undo it. Stored with its job, so a released shape stays readable.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(crate) enum Plan {
+    Files(files::FilePlan),
+}

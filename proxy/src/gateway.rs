@@ -1,0 +1,191 @@
+//! Everything that one process holds on behalf of its calls, from start-up to shutdown.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use uuid::Uuid;
+use veda_ledger::{Entry, Ledger, Status};
+
+use crate::config::{Config, Location, Reloader};
+use crate::environment::Environment;
+use crate::home::Home;
+use crate::keys::Keys;
+use crate::mcp::inspect::LegacyStreams;
+use crate::pipeline::Rates;
+use crate::records::{Act, event};
+use crate::store::Store;
+use crate::watch::{POLL_INTERVAL, Watch};
+use crate::{blocking, effects};
+
+pub(crate) struct Gateway {
+    pub(crate) process: String,
+    pub(crate) home: Home,
+    pub(crate) environment: Environment,
+    pub(crate) config: ArcSwap<Config>,
+    pub(crate) keys: Keys,
+    pub(crate) ledger: Ledger,
+    pub(crate) store: Store,
+    pub(crate) watch: Arc<Watch>,
+    pub(crate) rates: Rates,
+    pub(crate) legacy_streams: LegacyStreams,
+    pub(crate) observes: bool,
+    /// Wakes calls that wait for a lock which this process held.
+    pub(crate) lock_released: Notify,
+    /// Connections and writes, which a drain waits for.
+    pub(crate) tasks: TaskTracker,
+    pub(crate) draining: CancellationToken,
+}
+
+pub(crate) struct Setup {
+    pub(crate) home: Home,
+    pub(crate) environment: Environment,
+    pub(crate) location: Location,
+    pub(crate) config: Config,
+    /// The command, as `veda status` shows it.
+    pub(crate) role: String,
+    pub(crate) listeners: Vec<SocketAddr>,
+    pub(crate) observes: bool,
+}
+
+impl Setup {
+    /// Runs `work` with a gateway. However it ends, the ledger is closed afterwards.
+    pub(crate) fn run<T>(
+        self,
+        threads: Threads,
+        work: impl AsyncFnOnce(&Arc<Gateway>) -> Result<T>,
+    ) -> Result<T> {
+        let is_parallel = matches!(threads, Threads::EveryCore)
+            && std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+        let mut builder = if is_parallel {
+            tokio::runtime::Builder::new_multi_thread()
+        } else {
+            tokio::runtime::Builder::new_current_thread()
+        };
+        let runtime = builder.enable_all().max_blocking_threads(32).build()?;
+        let location = self.location.clone();
+        let gateway = Arc::new(Gateway::open(self)?);
+        let polled = Arc::downgrade(&gateway);
+        std::thread::Builder::new()
+            .name("poll".into())
+            .spawn(move || poll(&polled, Reloader::new(location)))?;
+        runtime.spawn(keep_house(Arc::clone(&gateway)));
+        let result = runtime.block_on(work(&gateway));
+        gateway.draining.cancel();
+        // Calls that are still open record themselves as unknown as they are dropped.
+        runtime.shutdown_timeout(Duration::from_millis(200));
+        gateway.rates.return_unused(&gateway.store, true);
+        let _ = gateway.store.leave(&gateway.process);
+        if let Err(error) = gateway.ledger.close() {
+            tell!("veda: cannot close the ledger; the next process will: {error}");
+        }
+        result
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Threads {
+    /// For one conversation, where handing work between threads only adds delay.
+    One,
+    EveryCore,
+}
+
+impl Gateway {
+    fn open(setup: Setup) -> Result<Self> {
+        let Setup { home, environment, config, role, listeners, observes, .. } = setup;
+        let keys = Keys::open(&home, &environment)?;
+        let store = Store::open(&home)?;
+        let process = Uuid::new_v4().to_string();
+        store.join(&process, &role, &listeners)?;
+        let watch = Arc::new(Watch::new(store.clone())?);
+        let ledger =
+            Ledger::open(home.ledger(), keys.sealer.hmac_key().clone(), keys.sealer.public_key().to_pem()?)
+                .with_context(|| {
+                format!("LEDGER_UNAVAILABLE: cannot start a stream in {}", home.path().display())
+            })?;
+        Ok(Self {
+            process,
+            home,
+            environment,
+            config: ArcSwap::from_pointee(config),
+            keys,
+            ledger,
+            store,
+            watch,
+            rates: Rates::default(),
+            legacy_streams: LegacyStreams::default(),
+            observes,
+            lock_released: Notify::new(),
+            tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
+        })
+    }
+
+    /// Records something that is not a call.
+    pub(crate) fn note(&self, event: &str, agent: &str, run: &str, act: Act<'_>) -> std::io::Result<()> {
+        let time = veda_ledger::timestamp(Timestamp::now());
+        self.ledger.note(
+            &Entry { agent, run, call: None, event, status: Status::Success, time: &time, metadata: act },
+            None::<&()>,
+        )
+    }
+
+    /// Takes no more calls, and waits up to `patience` for those in hand. Returns whether all ended.
+    pub(crate) async fn drain(&self, patience: Duration) -> bool {
+        self.draining.cancel();
+        self.tasks.close();
+        tokio::time::timeout(patience, self.tasks.wait()).await.is_ok()
+    }
+
+    /// Closes the streams and settles the writes that dead processes left.
+    pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
+        effects::settle_inherited(self).await?;
+        let gateway = Arc::clone(self);
+        blocking(move || {
+            Ok(veda_ledger::recover(&gateway.home.ledger(), gateway.keys.sealer.hmac_key()).map(drop)?)
+        })
+        .await
+    }
+}
+
+/// On its own thread, so that a busy runtime cannot delay the kill switch.
+fn poll(gateway: &Weak<Gateway>, mut reloader: Reloader) {
+    loop {
+        std::thread::sleep(POLL_INTERVAL);
+        let Some(gateway) = gateway.upgrade() else { return };
+        let _ = gateway.watch.refresh();
+        gateway.rates.return_unused(&gateway.store, false);
+        match reloader.poll(&gateway.config.load()) {
+            Some(Ok(config)) => {
+                let _ = gateway.note(
+                    event::POLICY_LOADED,
+                    "veda",
+                    &gateway.process,
+                    Act { subject: Some(&config.digest), ..Act::default() },
+                );
+                gateway.config.store(Arc::new(config));
+                tell!("veda: reloaded the configuration");
+            }
+            Some(Err(error)) => {
+                tell!("veda: keeping the running policy, because the new one is broken: {error:#}")
+            }
+            None => {}
+        }
+    }
+}
+
+async fn keep_house(gateway: Arc<Gateway>) {
+    loop {
+        // Each is tried again on the next round, and calls report a broken store or ledger themselves.
+        let _ = gateway.tasks.track_future(gateway.recover()).await;
+        let _ = gateway.store.run(Store::forget_idle_counters).await;
+        gateway.config.load().upstream.sweep();
+        tokio::time::sleep(Duration::from_secs(10)).await;
+    }
+}

@@ -1,0 +1,96 @@
+//! `VEDA_HOME`: the owner-only folder that holds all state, and the one way that files are replaced.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use etcetera::BaseStrategy;
+use tempfile::NamedTempFile;
+use veda_checkpoint::Vault;
+use veda_ledger::Layout;
+
+use crate::environment::usage;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Home(PathBuf);
+
+impl Home {
+    pub(crate) fn default_path() -> Result<PathBuf> {
+        let folders =
+            etcetera::choose_base_strategy().map_err(|_| usage!("there is no home folder; set VEDA_HOME"))?;
+        Ok(folders.state_dir().unwrap_or_else(|| folders.data_dir()).join("veda"))
+    }
+
+    /// Makes it on first use.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let prepare = || {
+            make_private_folder(path)?;
+            // Others may share a folder with the sticky bit, such as /tmp. What is inside stays private.
+            let mode = fs::metadata(path)?.permissions().mode();
+            if mode & 0o077 != 0 && mode & 0o1000 == 0 {
+                let _ = fs::set_permissions(path, Permissions::from_mode(0o700));
+            }
+            path.canonicalize()
+        };
+        prepare().map(Self).map_err(|error| usage!("cannot use {} as VEDA_HOME: {error}", path.display()))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn join(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    pub(crate) fn ledger(&self) -> Layout {
+        Layout::new(&self.0)
+    }
+
+    pub(crate) fn vault(&self) -> Vault {
+        Vault::new(self.join("checkpoints"))
+    }
+
+    /// Held while keys are made and the store is migrated. Released on drop.
+    pub(crate) fn lock(&self) -> io::Result<File> {
+        let folder = File::open(&self.0)?;
+        folder.lock().map(|()| folder)
+    }
+
+    /// Reads a file that the first process to need it makes.
+    pub(crate) fn read_or_make(&self, name: &str, make: impl FnOnce() -> Result<String>) -> Result<String> {
+        let path = self.join(name);
+        if !path.exists() {
+            let _lock = self.lock()?;
+            if !path.exists() {
+                replace_file(&path, make()?.as_bytes())?;
+            }
+        }
+        fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
+pub(crate) fn make_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// After a crash the file is the old one or the new one, whole. It keeps its mode, and a link to it
+/// stays a link. A new file is owner-only.
+pub(crate) fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
+    let replace = || {
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let folder = path.parent().unwrap_or(Path::new("/"));
+        make_private_folder(folder)?;
+        let mut draft = NamedTempFile::new_in(folder)?;
+        draft.write_all(content)?;
+        if let Ok(existing) = fs::metadata(&path) {
+            draft.as_file().set_permissions(existing.permissions())?;
+        }
+        draft.as_file().sync_all()?;
+        draft.persist(&path)?;
+        File::open(folder)?.sync_all()
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
+}

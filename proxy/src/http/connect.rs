@@ -1,0 +1,102 @@
+//! `CONNECT`. Unless a rule asks for a plain tunnel, it is accepted without dialling anything: each
+//! request inside is then a call, and a refusal arrives where the client will show it.
+
+use std::io;
+use std::sync::Arc;
+
+use http::HeaderValue;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use rustls::server::{Acceptor, ClientHello};
+use tokio::time::timeout;
+use tokio_rustls::LazyConfigAcceptor;
+use veda_policies::{Endpoint, Host, Scheme};
+
+use super::proxy::{Inside, Proxy};
+use super::server::{HEAD_TIMEOUT, Handler, peek, serve_connection};
+use super::{Download, Request, Response, normalise, problem, tunnel};
+use crate::pipeline::{Caller, Intake, classify};
+use crate::refusal::{Code, Refusal};
+use crate::upstream::Io;
+
+pub(super) async fn open(
+    proxy: Arc<Proxy>,
+    caller: Caller,
+    credential: Option<HeaderValue>,
+    mut request: Request,
+) -> Response {
+    let gateway = Arc::clone(proxy.gateway());
+    let http = match normalise::connect(&request) {
+        Ok(http) => http,
+        Err(refusal) => return problem::turn_away(&gateway, caller, request, refusal).await,
+    };
+    let (upgrade, endpoint) = (hyper::upgrade::on(&mut request), http.endpoint.clone());
+    let mut intake = Intake::new(caller);
+    intake.call.http = Some(http);
+    intake.objection = classify::http(&mut intake).err();
+    if intake.caller.config.policy.tunnels(&intake.call) {
+        return tunnel::open(&gateway, intake, upgrade).await;
+    }
+    gateway.tasks.spawn(intercept(Inside { proxy, credential, scheme: Scheme::Http, endpoint }, upgrade));
+    Response::new(Download::default())
+}
+
+async fn intercept(mut inside: Inside, upgrade: OnUpgrade) {
+    let Ok(upgraded) = upgrade.await else { return };
+    let Some(io) = peek(Box::new(TokioIo::new(upgraded)), inside.closing()).await else { return };
+    let is_tls = io.buffer().first() == Some(&TLS_HANDSHAKE);
+    let mut io: Box<dyn Io> = Box::new(io);
+    if is_tls {
+        inside.scheme = Scheme::Https;
+        io = match timeout(HEAD_TIMEOUT, Box::pin(accept_tls(&inside, io))).await {
+            Ok(Ok(tls)) => tls,
+            Ok(Err(Some(refusal))) => {
+                if let Some(caller) = inside.suspect() {
+                    problem::record(
+                        inside.gateway(),
+                        caller,
+                        format!("CONNECT {}", inside.endpoint),
+                        &refusal,
+                    )
+                    .await;
+                }
+                return;
+            }
+            Ok(Err(None)) | Err(_) => return,
+        };
+    }
+    serve_connection(io, Arc::new(inside)).await;
+}
+
+/// Fails with a refusal if there is something for the operator to see.
+async fn accept_tls(inside: &Inside, io: Box<dyn Io>) -> Result<Box<dyn Io>, Option<Refusal>> {
+    let failed = |error: io::Error| {
+        let cause = error.get_ref()?.downcast_ref::<rustls::Error>()?;
+        let advice = "it may not trust veda's CA (see `veda doctor`); a client that pins certificates needs `tunnel = true`";
+        Some(
+            Code::RequestInvalid
+                .because(format!("the client broke off the TLS handshake ({cause}): {advice}")),
+        )
+    };
+    let start = LazyConfigAcceptor::new(Acceptor::default(), io).await.map_err(failed)?;
+    check_server_name(&start.client_hello(), &inside.endpoint)?;
+    let config = inside
+        .proxy
+        .interception
+        .authority()
+        .and_then(|authority| Ok(authority.server_config(inside.endpoint.host.as_str())?));
+    let config = config.map_err(|error| {
+        Code::RequestInvalid.because(format!("no certificate can be made for this host: {error}"))
+    })?;
+    Ok(Box::new(start.into_stream(config).await.map_err(failed)?))
+}
+
+pub(super) fn check_server_name(hello: &ClientHello<'_>, endpoint: &Endpoint) -> Result<(), Refusal> {
+    match hello.server_name() {
+        Some(name) if Host::parse(name).ok().as_ref() != Some(&endpoint.host) => Err(Code::RequestAmbiguous
+            .because(format!("the tunnel is to {}, but its TLS handshake names {name}", endpoint.host))),
+        _ => Ok(()),
+    }
+}
+
+pub(super) const TLS_HANDSHAKE: u8 = 0x16;

@@ -1,0 +1,115 @@
+//! Reads a body for the rules. What is forwarded is always the original bytes.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use http::{HeaderMap, header};
+use serde_json::{Map, Value};
+use veda_policies::Args;
+
+use super::normalise::{media_type, tokens};
+use crate::refusal::{Code, Refusal};
+
+/// Undoes each `Content-Encoding`, stopping at `limit` bytes.
+pub(crate) fn decompress<'a>(
+    headers: &HeaderMap,
+    body: &'a [u8],
+    limit: usize,
+) -> Result<Cow<'a, [u8]>, Refusal> {
+    let encodings: Vec<_> =
+        tokens(headers, &header::CONTENT_ENCODING).filter(|encoding| encoding != "identity").collect();
+    if encodings.len() > 3 {
+        return Err(Code::RequestInvalid.because("a body takes at most three content encodings"));
+    }
+    let mut body = Cow::Borrowed(body);
+    for encoding in encodings.iter().rev() {
+        let unreadable = |cause: &dyn std::fmt::Display| {
+            Code::RequestInvalid.because(format!("the body cannot be decoded as `{encoding:.40}`: {cause}"))
+        };
+        let reader: Box<dyn Read> = match encoding.as_str() {
+            "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(&*body)),
+            "deflate" => Box::new(flate2::read::ZlibDecoder::new(&*body)),
+            "br" => Box::new(brotli_decompressor::Decompressor::new(&*body, 1 << 16)),
+            "zstd" => Box::new(zstd::Decoder::new(&*body).map_err(|error| unreadable(&error))?),
+            _ => return Err(unreadable(&"use gzip, deflate, br or zstd")),
+        };
+        let mut decoded = Vec::new();
+        if reader.take(limit as u64 + 1).read_to_end(&mut decoded).map_err(|error| unreadable(&error))?
+            > limit
+        {
+            return Err(Code::BodyTooLarge.because(format!("the body decodes to over {} MiB", limit >> 20)));
+        }
+        body = Cow::Owned(decoded);
+    }
+    Ok(body)
+}
+
+/// A decoded body as `args`. Servers often ignore the media type, so JSON is JSON under any.
+pub(super) fn args(headers: &HeaderMap, body: &[u8]) -> Result<Args, Refusal> {
+    if body.is_empty() {
+        return Ok(Args::None);
+    }
+    if !is_utf8(headers) {
+        return Ok(Args::Unreadable("the body is not in UTF-8"));
+    }
+    let json = could_be_json(body).then(|| veda_handoff::json::parse(body));
+    match (media_type(headers).as_str(), json) {
+        (_, Some(Err(error))) if error.is_data() => Err(error.into()),
+        (FORM, Some(_)) if body.contains(&b'&') => Err(Code::RequestAmbiguous
+            .because("the body is declared as a form but reads as JSON too; set Content-Type")),
+        (kind, Some(Ok(value))) if !kind.starts_with("multipart/") => Ok(Args::Json(value)),
+        (FORM, None) => form(body).map(Args::Json),
+        // A body of length-prefixed lines cannot also be JSON.
+        ("application/x-git-upload-pack-request", _)
+            if body.first_chunk::<4>().is_some_and(|length| length.iter().all(u8::is_ascii_hexdigit)) =>
+        {
+            Ok(Args::Json("git-upload-pack".into()))
+        }
+        (_, Some(_)) => Ok(Args::Unreadable("the body is not valid JSON")),
+        (_, None) => Ok(Args::Unreadable("the body is neither a JSON object nor a form")),
+    }
+}
+
+pub(crate) fn is_utf8(headers: &HeaderMap) -> bool {
+    let declared = headers
+        .get(header::CONTENT_TYPE)
+        .map(|value| String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase())
+        .unwrap_or_default();
+    let mut charsets = declared
+        .split(';')
+        .filter_map(|parameter| parameter.split_once('='))
+        .filter(|(name, _)| name.trim() == "charset");
+    charsets.all(|(_, charset)| {
+        ["utf-8", "utf8", "us-ascii", "iso-8859-1"].contains(&charset.trim().trim_matches('"'))
+    })
+}
+
+/// Whether any lenient parser could take these first bytes for an object or a list, in any Unicode encoding.
+pub(crate) fn could_be_json(start: &[u8]) -> bool {
+    start.iter().find(|byte| !is_padding(byte)).is_some_and(|first| b"{[".contains(first))
+}
+
+/// White space, or part of a byte-order mark or of a wide character.
+pub(super) fn is_padding(byte: &u8) -> bool {
+    byte.is_ascii_whitespace() || matches!(byte, 0 | 0xEF | 0xBB | 0xBF | 0xFE | 0xFF)
+}
+
+/// Keys stay flat, as in `metadata[order]`. Only a key that ends in `[]` may repeat, and is a list.
+fn form(body: &[u8]) -> Result<Value, Refusal> {
+    let mut fields = Map::new();
+    for (key, text) in form_urlencoded::parse(body) {
+        match (key.strip_suffix("[]"), fields.get_mut(key.strip_suffix("[]").unwrap_or(&key))) {
+            (Some(_), Some(Value::Array(items))) => items.push(text.into()),
+            (_, Some(_)) => {
+                return Err(
+                    Code::RequestAmbiguous.because(format!("the form field `{key:.80}` occurs twice"))
+                );
+            }
+            (Some(list), None) => drop(fields.insert(list.to_owned(), vec![text].into())),
+            (None, None) => drop(fields.insert(key.into_owned(), text.into())),
+        }
+    }
+    Ok(fields.into())
+}
+
+pub(super) const FORM: &str = "application/x-www-form-urlencoded";

@@ -1,0 +1,26 @@
+//! The HTTP front end: requests become calls, and refusals become responses.
+
+pub(crate) mod admin;
+mod connect;
+pub(crate) mod decode;
+mod download;
+pub(crate) mod exchange;
+pub(crate) mod normalise;
+pub(crate) mod problem;
+mod proxy;
+pub(crate) mod server;
+mod tunnel;
+mod upload;
+mod wire;
+
+use http::HeaderName;
+
+pub(crate) use self::download::{Download, Feed};
+pub(crate) use self::proxy::Proxy;
+pub(crate) use self::upload::{MAX_INSPECTED_BYTES, Upload};
+
+pub(crate) type Request = http::Request<hyper::body::Incoming>;
+pub(crate) type Response = http::Response<Download>;
+
+pub(crate) const VEDA_CALL: HeaderName = HeaderName::from_static("veda-call");
+pub(crate) const VEDA_CODE: HeaderName = HeaderName::from_static("veda-code");

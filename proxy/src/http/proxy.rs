@@ -1,0 +1,93 @@
+//! The forward proxy: who is asking, and whether it is a request or a tunnel.
+
+use std::sync::Arc;
+
+use http::{HeaderValue, Method, header};
+use veda_policies::{Endpoint, Scheme};
+
+use super::exchange::{self, Destination};
+use super::server::Handler;
+use super::{Request, Response, connect, problem};
+use crate::gateway::Gateway;
+use crate::keys::Interception;
+use crate::pipeline::{Admits, Caller, Identity};
+use crate::refusal::Refusal;
+
+pub(crate) struct Proxy {
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) interception: Interception,
+    admits: Admits,
+}
+
+impl Handler for Proxy {
+    fn gateway(&self) -> &Arc<Gateway> {
+        &self.identity.gateway
+    }
+
+    async fn handle(self: Arc<Self>, mut request: Request) -> Response {
+        let credential = request.headers_mut().remove(header::PROXY_AUTHORIZATION);
+        match self.identify(credential.as_ref()) {
+            Ok(caller) if request.method() == Method::CONNECT => {
+                Box::pin(connect::open(self, caller, credential, request)).await
+            }
+            Ok(caller) => exchange::run(self.gateway(), caller, Destination::InRequest, request).await,
+            Err(refusal) => {
+                problem::turn_away(self.gateway(), self.identity.stranger(), request, refusal).await
+            }
+        }
+    }
+
+    fn suspect(&self) -> Option<Caller> {
+        Some(self.identify(None).unwrap_or_else(|_| self.identity.stranger()))
+    }
+}
+
+impl Proxy {
+    /// Starts a run for `agent`.
+    pub(crate) fn new(gateway: &Arc<Gateway>, agent: &str, admits: Admits) -> anyhow::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            interception: Interception::open(&gateway.home)?,
+            identity: Identity::new(gateway, agent),
+            admits,
+        }))
+    }
+    fn identify(&self, credential: Option<&HeaderValue>) -> Result<Caller, Refusal> {
+        self.identity.identify(self.admits, credential)
+    }
+}
+
+/// The inside of an intercepted `CONNECT`.
+pub(super) struct Inside {
+    pub(super) proxy: Arc<Proxy>,
+    /// Checked again for each request, so that a revoked token stops working at once.
+    pub(super) credential: Option<HeaderValue>,
+    pub(super) scheme: Scheme,
+    pub(super) endpoint: Endpoint,
+}
+
+impl Handler for Inside {
+    fn gateway(&self) -> &Arc<Gateway> {
+        self.proxy.gateway()
+    }
+
+    async fn handle(self: Arc<Self>, request: Request) -> Response {
+        match self.proxy.identify(self.credential.as_ref()) {
+            Ok(caller) => {
+                exchange::run(
+                    self.gateway(),
+                    caller,
+                    Destination::Tunnel(self.scheme, &self.endpoint),
+                    request,
+                )
+                .await
+            }
+            Err(refusal) => {
+                problem::turn_away(self.gateway(), self.proxy.identity.stranger(), request, refusal).await
+            }
+        }
+    }
+
+    fn suspect(&self) -> Option<Caller> {
+        self.proxy.identify(self.credential.as_ref()).ok()
+    }
+}

@@ -1,0 +1,129 @@
+//! Starting an agent or a server: what it is given, and what it is not.
+
+mod signals;
+mod trust;
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
+
+use anyhow::Result;
+
+pub(crate) use self::signals::{Forwarder, termination};
+pub(crate) use self::trust::TrustFiles;
+use crate::config::Config;
+use crate::environment::{SECRET_VARIABLES, usage};
+
+#[derive(Clone)]
+pub(crate) struct Launch {
+    pub(crate) words: Vec<OsString>,
+    pub(crate) variables: Vec<(String, String)>,
+    withheld: Vec<String>,
+}
+
+impl Launch {
+    /// It inherits every variable but veda's secrets.
+    pub(crate) fn new(words: Vec<OsString>, config: Option<&Config>) -> Self {
+        let configured = config.into_iter().flat_map(|config| config.secret_variables.iter().cloned());
+        Self {
+            words,
+            variables: Vec::new(),
+            withheld: SECRET_VARIABLES.map(String::from).into_iter().chain(configured).collect(),
+        }
+    }
+
+    pub(crate) fn command(&self) -> Result<Command> {
+        let (program, arguments) =
+            self.words.split_first().ok_or_else(|| usage!("name a command after `--`"))?;
+        let mut command = Command::new(program);
+        self.withheld
+            .iter()
+            .fold(&mut command, Command::env_remove)
+            .args(arguments)
+            .envs(self.variables.iter().cloned());
+        Ok(command)
+    }
+
+    pub(crate) fn cannot_start(&self, error: &std::io::Error) -> anyhow::Error {
+        usage!(
+            "cannot start `{}`: {error}",
+            self.words.first().map(|program| program.to_string_lossy()).unwrap_or_default()
+        )
+    }
+}
+
+/// As a shell reports it: the exit code, or 128 plus the signal.
+pub(crate) fn exit_code(status: ExitStatus) -> u8 {
+    status
+        .code()
+        .or(status.signal().map(|signal| 128 + signal))
+        .and_then(|code| code.try_into().ok())
+        .unwrap_or(1)
+}
+
+/// Every variable that points some client at the proxy, or makes it trust the proxy's certificates.
+pub(crate) fn proxy_variables(proxy: SocketAddr, trust: &TrustFiles) -> Vec<(String, String)> {
+    let (url, bundle) = (format!("http://{proxy}"), trust.bundle());
+    let inherited = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let java = ["http", "https"]
+        .map(|scheme| format!("-D{scheme}.proxyHost={} -D{scheme}.proxyPort={}", proxy.ip(), proxy.port()))
+        .join(" ");
+    let java = format!(
+        "{java} -Dhttp.nonProxyHosts= -Djavax.net.ssl.trustStore='{}' -Djavax.net.ssl.trustStorePassword={}",
+        trust.java_store(),
+        trust::JAVA_PASSWORD
+    );
+    let others = [
+        ("NODE_USE_ENV_PROXY", "1".to_owned()),
+        ("SYSTEM_WGETRC", trust.wgetrc()),
+        // Later options win in Java, and earlier folders in Python.
+        (
+            "JAVA_TOOL_OPTIONS",
+            inherited("JAVA_TOOL_OPTIONS").map_or(java.clone(), |options| format!("{options} {java}")),
+        ),
+        (
+            "PYTHONPATH",
+            inherited("PYTHONPATH")
+                .map_or(trust.python_folder(), |folders| format!("{}:{folders}", trust.python_folder())),
+        ),
+    ];
+    let each = |names: &'static [&'static str], value: &str| {
+        names.iter().map(|name| (*name, value.to_owned())).collect::<Vec<_>>()
+    };
+    [each(PROXY, &url), each(BYPASS, ""), each(TRUST, &bundle), others.into()]
+        .concat()
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
+}
+
+const PROXY: &[&str] = &[
+    "HTTP_PROXY",
+    "http_proxy",
+    "HTTPS_PROXY",
+    "https_proxy",
+    "ALL_PROXY",
+    "all_proxy",
+    "grpc_proxy",
+    "npm_config_proxy",
+    "npm_config_https_proxy",
+];
+/// Emptied: an inherited exemption would be a way round.
+const BYPASS: &[&str] = &["NO_PROXY", "no_proxy", "no_grpc_proxy", "npm_config_noproxy"];
+const TRUST: &[&str] = &[
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "REQUESTS_CA_BUNDLE",
+    "HTTPLIB2_CA_CERTS",
+    "AWS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "PIP_CERT",
+    "npm_config_cafile",
+    "CARGO_HTTP_CAINFO",
+    "DENO_CERT",
+    "NIX_SSL_CERT_FILE",
+    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
+];

@@ -1,0 +1,397 @@
+//! A remote server as a stream of lines: veda is its HTTP client, in whichever revision the real client speaks.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use http_body_util::{BodyExt, Limited};
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use veda_policies::address::Reach;
+use veda_policies::{Endpoint, Scheme};
+
+use super::events::{EVENT_STREAM, Events};
+use super::inspect::endpoint_path;
+use super::lines::{Line, Link, MAX_SERVER_MESSAGE};
+use super::message::{self, IdKey, Message};
+use super::reply::{ServerMessage, unbatch};
+use crate::gateway::Gateway;
+use crate::http::decode;
+use crate::http::normalise::{media_type, origin_of};
+use crate::lock;
+use crate::refusal::{Code, Refusal};
+use crate::upstream::{self, Answer, Head, Payload};
+
+/// A wrapped server's `--url`, and the headers that the operator adds to each request.
+#[derive(Clone)]
+pub(crate) struct Remote {
+    pub(super) scheme: Scheme,
+    pub(super) endpoint: Endpoint,
+    pub(super) path: PathAndQuery,
+    pub(super) headers: HeaderMap,
+}
+
+impl Remote {
+    pub(crate) fn new(url: &str, headers: HeaderMap) -> Result<Self, Refusal> {
+        let url: http::Uri = url.parse().map_err(|_| Code::RequestInvalid.because("it is not a URL"))?;
+        let (scheme, endpoint) = origin_of(&url)?;
+        Ok(Self {
+            scheme,
+            endpoint,
+            path: url.path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/")),
+            headers,
+        })
+    }
+
+    /// The task ends once the link is closed and the session with it.
+    pub(crate) fn link(self, gateway: &Arc<Gateway>) -> (Link, tokio::task::JoinHandle<()>) {
+        let (link, outgoing, incoming) = Link::with_far_ends();
+        let bridge = Bridge {
+            gateway: Arc::clone(gateway),
+            remote: self,
+            incoming,
+            state: Mutex::default(),
+            closing: CancellationToken::new(),
+        };
+        (link, tokio::spawn(Arc::new(bridge).run(outgoing)))
+    }
+}
+
+struct Bridge {
+    gateway: Arc<Gateway>,
+    remote: Remote,
+    incoming: mpsc::Sender<Line>,
+    state: Mutex<State>,
+    closing: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    /// `Mcp-Session-Id` and `MCP-Protocol-Version`, once the handshake has settled them.
+    session: HeaderMap,
+    /// Where to POST, in the 2024-11-05 transport.
+    endpoint: Option<PathAndQuery>,
+    /// Requests without a reply yet, and how to stop waiting for one.
+    open: HashMap<IdKey, (Value, CancellationToken)>,
+    /// For each tool, the arguments that its schema mirrors into headers.
+    mirrored: HashMap<String, Vec<(String, HeaderName)>>,
+}
+
+impl Bridge {
+    async fn run(self: Arc<Self>, mut outgoing: mpsc::Receiver<Bytes>) {
+        let requests = TaskTracker::new();
+        while let Some(line) = outgoing.recv().await {
+            let Ok(message) = Message::parse(line) else { continue };
+            let stop = CancellationToken::new();
+            if let (Some(key), Some(id)) = (message.request_key(), &message.id) {
+                lock(&self.state).open.insert(key, (id.clone(), stop.clone()));
+            }
+            if message.is("notifications/cancelled") {
+                let mut state = lock(&self.state);
+                state
+                    .open
+                    .remove(&IdKey::of(message.params.get("requestId").unwrap_or(&Value::Null)))
+                    .inspect(|(_, stop)| stop.cancel());
+                // Without a session, closing the response is the cancellation.
+                if state.session.is_empty() && state.endpoint.is_none() {
+                    continue;
+                }
+            }
+            // The handshake and notifications keep their order; other requests run side by side.
+            if message.request_key().is_none() || message.is("initialize") {
+                Arc::clone(&self).deliver(message).await;
+            } else {
+                requests.spawn(stop.run_until_cancelled_owned(Arc::clone(&self).deliver(message)));
+            }
+        }
+        requests.close();
+        requests.wait().await;
+        while lock(&self.state).endpoint.is_some()
+            && !lock(&self.state).open.is_empty()
+            && !self.incoming.is_closed()
+        {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        self.closing.cancel();
+        if lock(&self.state).session.contains_key(SESSION_ID) {
+            let _ = self.send(Method::DELETE, HeaderMap::new(), Bytes::new()).await;
+        }
+    }
+
+    async fn deliver(self: Arc<Self>, message: Message) {
+        let result = self.post(&message).await;
+        let unanswered =
+            message.request_key().filter(|_| result.is_err() || lock(&self.state).endpoint.is_none());
+        match unanswered {
+            Some(key) => {
+                self.fail(
+                    &key,
+                    &result.err().unwrap_or_else(|| {
+                        Code::UpstreamFailed.because("the server's answer ended without a reply")
+                    }),
+                )
+                .await
+            }
+            None if message.is("notifications/initialized") && lock(&self.state).endpoint.is_none() => {
+                tokio::spawn(
+                    self.closing
+                        .clone()
+                        .run_until_cancelled_owned(async move { self.follow(None, None).await }),
+                );
+            }
+            None => {}
+        }
+    }
+
+    async fn post(self: &Arc<Self>, message: &Message) -> Result<(), Refusal> {
+        if message.is("initialize") {
+            lock(&self.state).session.clear();
+        }
+        let mut response = self.send(Method::POST, self.headers_for(message), message.bytes.clone()).await?;
+        let is_declined = matches!(response.status().as_u16(), 400 | 404 | 405);
+        if is_declined && message.is("initialize") && self.open_legacy_stream().await {
+            response = self.send(Method::POST, self.headers_for(message), message.bytes.clone()).await?;
+        }
+        let (head, body) = response.into_parts();
+        if let (true, Some(id)) = (message.is("initialize"), head.headers.get(SESSION_ID)) {
+            lock(&self.state).session.insert(SESSION_ID, id.clone());
+        }
+        if head.status.is_success() && media_type(&head.headers) == EVENT_STREAM {
+            return self.follow(Some(Events::new(body)), message.request_key()).await;
+        }
+        let body = Limited::new(body, MAX_SERVER_MESSAGE)
+            .collect()
+            .await
+            .map_err(|error| upstream::failure(&self.remote.endpoint, error.as_ref(), true))?
+            .to_bytes();
+        let text = String::from_utf8_lossy(&decode::decompress(&head.headers, &body, MAX_SERVER_MESSAGE)?)
+            .into_owned();
+        // A server's own error is relayed unchanged: a client that probes for a revision goes by it.
+        match ServerMessage::parse(&text)
+            .map(|reply| (reply.reply_key(), reply.error.map(|error| error.get().to_owned())))
+        {
+            Some((key, _)) if head.status.is_success() || (key.is_some() && key == message.request_key()) => {
+                self.receive(&text).await
+            }
+            Some((_, Some(error)))
+                if error.starts_with('{')
+                    && head.status != StatusCode::UNAUTHORIZED
+                    && message.request_key().is_some() =>
+            {
+                self.receive(&format!(
+                    r#"{{"jsonrpc":"2.0","id":{},"error":{error}}}"#,
+                    message.id.clone().unwrap_or_default()
+                ))
+                .await;
+            }
+            _ if head.status.is_success() => {}
+            _ => {
+                let challenge =
+                    head.headers.get(header::WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
+                let advice = challenge.map(|challenge| {
+                    format!(" (WWW-Authenticate: {challenge}); give the wrapper a token with --header-env")
+                });
+                return Err(Code::UpstreamFailed.because(format!(
+                    "the server answered HTTP {}{}",
+                    head.status,
+                    advice.unwrap_or_default()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads a stream, and resumes it where the server breaks it off: until the `awaited` reply has
+    /// come or, for the server's own stream, for as long as there is one.
+    async fn follow(&self, mut events: Option<Events>, awaited: Option<IdKey>) -> Result<(), Refusal> {
+        let (mut last_id, mut pause) = (None, Duration::from_secs(1));
+        let is_answered = || awaited.as_ref().is_some_and(|key| !lock(&self.state).open.contains_key(key));
+        loop {
+            let mut stream = match events.take() {
+                Some(stream) => stream,
+                None => self.open_stream(last_id.as_deref()).await?,
+            };
+            while let (false, Ok(Some(event))) =
+                (is_answered(), if is_answered() { Ok(None) } else { stream.next().await })
+            {
+                last_id = event.field("id").or(last_id);
+                pause = event
+                    .field("retry")
+                    .and_then(|milliseconds| milliseconds.parse().ok())
+                    .map_or(pause, Duration::from_millis);
+                self.receive(&event.field("data").unwrap_or_default()).await;
+            }
+            if is_answered() {
+                // Read to its end, the stream leaves a connection that can be used again.
+                tokio::spawn(tokio::time::timeout(Duration::from_secs(1), async move {
+                    while let Ok(Some(_)) = stream.next().await {}
+                }));
+                return Ok(());
+            }
+            if awaited.is_some() && last_id.is_none() {
+                return Ok(());
+            }
+            tokio::time::sleep(pause.clamp(Duration::from_millis(50), Duration::from_secs(60))).await;
+        }
+    }
+
+    async fn open_stream(&self, last_id: Option<&str>) -> Result<Events, Refusal> {
+        let mut headers = HeaderMap::from_iter([(header::ACCEPT, HeaderValue::from_static(EVENT_STREAM))]);
+        headers.extend(
+            last_id.and_then(|id| id.parse().ok()).map(|id| (HeaderName::from_static("last-event-id"), id)),
+        );
+        let response = self.send(Method::GET, headers, Bytes::new()).await?;
+        if response.status() != StatusCode::OK || media_type(response.headers()) != EVENT_STREAM {
+            return Err(Code::UpstreamFailed
+                .because(format!("the server answered HTTP {} for its stream", response.status())));
+        }
+        Ok(Events::new(response.into_body()))
+    }
+
+    async fn open_legacy_stream(self: &Arc<Self>) -> bool {
+        let announced = tokio::time::timeout(Duration::from_secs(10), async {
+            let mut events = self.open_stream(None).await.ok()?;
+            loop {
+                if let Some(data) = Some(events.next().await.ok()??)
+                    .filter(|event| event.is_endpoint())
+                    .and_then(|event| event.field("data"))
+                {
+                    return Some((events, endpoint_path(self.remote.path.path(), data.trim()).ok()?));
+                }
+            }
+        });
+        let Ok(Some((mut events, endpoint))) = announced.await else { return false };
+        lock(&self.state).endpoint = Some(endpoint);
+        let bridge = Arc::clone(self);
+        tokio::spawn(self.closing.clone().run_until_cancelled_owned(async move {
+            while let Ok(Some(event)) = events.next().await {
+                bridge.receive(&event.field("data").unwrap_or_default()).await;
+            }
+            let unanswered: Vec<_> = lock(&bridge.state).open.keys().cloned().collect();
+            lock(&bridge.state).endpoint = None;
+            for key in unanswered {
+                bridge.fail(&key, &Code::UpstreamFailed.because("the server's stream has ended")).await;
+            }
+        }));
+        true
+    }
+
+    async fn receive(&self, text: &str) {
+        for part in unbatch(text) {
+            let Some(message) = ServerMessage::parse(part) else { continue };
+            self.learn(&message);
+            let _ = self.incoming.send(Line::Whole(part.replace(['\r', '\n'], " ").into())).await;
+        }
+    }
+
+    fn learn(&self, message: &ServerMessage<'_>) {
+        let mut state = lock(&self.state);
+        message.reply_key().and_then(|key| state.open.remove(&key));
+        if let Some(revision) =
+            message.result.protocol_version.as_ref().and_then(|revision| revision.as_str()?.parse().ok())
+        {
+            state.session.insert(REVISION, revision);
+        }
+        let tools: Vec<Value> =
+            message.result.tools.and_then(|tools| serde_json::from_str(tools.get()).ok()).unwrap_or_default();
+        for (name, schema) in
+            tools.iter().filter_map(|tool| tool.get("name")?.as_str().zip(tool.get("inputSchema")))
+        {
+            state.mirrored.insert(name.to_owned(), mirrored(schema, "/arguments"));
+        }
+    }
+
+    async fn fail(&self, key: &IdKey, refusal: &Refusal) {
+        let open = lock(&self.state).open.remove(key);
+        if let Some((id, _)) = open {
+            let _ = self.incoming.send(Line::Whole(message::failure(&id, refusal))).await;
+        }
+    }
+
+    fn headers_for(&self, message: &Message) -> HeaderMap {
+        let mut texts = vec![
+            (header::CONTENT_TYPE, Some("application/json".to_owned())),
+            (header::ACCEPT, Some(format!("application/json, {EVENT_STREAM}"))),
+        ];
+        if let Some(revision) = message.revision() {
+            texts.push((REVISION, Some(revision.to_owned())));
+            texts.push((HeaderName::from_static("mcp-method"), message.method.clone()));
+            texts.push((HeaderName::from_static("mcp-name"), message.subject().map(str::to_owned)));
+            for (pointer, name) in
+                lock(&self.state).mirrored.get(message.subject().unwrap_or_default()).into_iter().flatten()
+            {
+                let value = message
+                    .params
+                    .pointer(pointer)
+                    .filter(|value| !value.is_null() && message.is("tools/call"));
+                texts.push((
+                    name.clone(),
+                    value.map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned)),
+                ));
+            }
+        }
+        texts.into_iter().filter_map(|(name, text)| Some((name, header_value(&text?)?))).collect()
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        mut headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<http::Response<Answer>, Refusal> {
+        let path = {
+            let state = lock(&self.state);
+            for (name, value) in state.session.iter().chain(&self.remote.headers) {
+                headers.entry(name).or_insert_with(|| value.clone());
+            }
+            state
+                .endpoint
+                .clone()
+                .filter(|_| method == Method::POST)
+                .unwrap_or_else(|| self.remote.path.clone())
+        };
+        let (config, Remote { scheme, endpoint, .. }) = (self.gateway.config.load_full(), &self.remote);
+        let route =
+            config.upstream.route(endpoint, Reach::Pinned, &self.gateway.watch.view()?.listeners).await?;
+        let head = Head {
+            scheme: *scheme,
+            endpoint,
+            method: &method,
+            path_and_query: &path,
+            headers: &headers,
+            extensions: None,
+            offers_h2: false,
+            is_repeatable: method == Method::GET,
+        };
+        config.upstream.send_in_time(&route, &head, Payload::Whole(body), None).await
+    }
+}
+
+/// The pointer to each argument that `schema` marks with `x-mcp-header`, and its header.
+fn mirrored(schema: &Value, prefix: &str) -> Vec<(String, HeaderName)> {
+    let properties = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
+    let each = properties.flat_map(|(key, property)| {
+        let pointer = format!("{prefix}/{}", key.replace('~', "~0").replace('/', "~1"));
+        let name = property
+            .get("x-mcp-header")
+            .and_then(|name| format!("mcp-param-{}", name.as_str()?).parse().ok());
+        mirrored(property, &pointer).into_iter().chain(name.map(|name| (pointer, name)))
+    });
+    each.collect()
+}
+
+fn header_value(text: &str) -> Option<HeaderValue> {
+    let is_plain = text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
+        && text.trim() == text
+        && !text.starts_with("=?base64?");
+    if is_plain { text.parse() } else { format!("=?base64?{}?=", BASE64_STANDARD.encode(text)).parse() }.ok()
+}
+
+pub(super) const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
+pub(super) const REVISION: HeaderName = HeaderName::from_static("mcp-protocol-version");

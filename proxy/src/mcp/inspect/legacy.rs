@@ -1,0 +1,101 @@
+//! The 2024-11-05 transport, in which a request is POSTed to an endpoint that a stream announced, and
+//! every reply comes on that stream.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use dashmap::DashMap;
+use veda_policies::Http;
+
+use crate::http::Feed;
+use crate::lock;
+use crate::mcp::message::{IdKey, Message};
+use crate::pipeline::Completion;
+use crate::records::Outcome;
+
+/// By the URL of their endpoints.
+#[derive(Default)]
+pub(crate) struct LegacyStreams {
+    streams: DashMap<String, Arc<Stream>>,
+    /// Lets every other request skip the look-up.
+    open: AtomicUsize,
+}
+
+pub(super) struct Stream {
+    pub(super) feed: Feed,
+    pub(super) pinned_as: Arc<str>,
+    calls: Mutex<HashMap<IdKey, Half>>,
+}
+
+/// The POST's answer and the stream's reply may come in either order.
+enum Half {
+    Neither,
+    Forwarded(Box<Completion>),
+    Replied(Outcome),
+}
+
+/// Keeps a stream listed.
+pub(super) struct Registration<'a> {
+    list: &'a LegacyStreams,
+    url: String,
+    pub(super) stream: Arc<Stream>,
+}
+
+impl LegacyStreams {
+    pub(super) fn register(&self, url: String, feed: Feed, pinned_as: Arc<str>) -> Registration<'_> {
+        let stream = Arc::new(Stream { feed, pinned_as, calls: Mutex::default() });
+        self.open.fetch_add(1, Ordering::AcqRel);
+        self.streams.insert(url.clone(), Arc::clone(&stream));
+        Registration { list: self, url, stream }
+    }
+
+    pub(super) fn find(&self, http: &Http) -> Option<Arc<Stream>> {
+        if self.open.load(Ordering::Acquire) == 0 {
+            return None;
+        }
+        let query = http.query.as_ref().map(|query| format!("?{query}")).unwrap_or_default();
+        self.streams
+            .get(&format!("{}{}{query}", http.origin(), http.path.as_sent()))
+            .map(|stream| Arc::clone(&stream))
+    }
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        self.list.streams.remove_if(&self.url, |_, listed| Arc::ptr_eq(listed, &self.stream));
+        self.list.open.fetch_sub(1, Ordering::AcqRel);
+    }
+}
+
+impl Stream {
+    pub(super) fn expect(&self, message: &Message) {
+        lock(&self.calls)
+            .extend(message.request_key().filter(|_| message.is_call()).map(|key| (key, Half::Neither)));
+    }
+
+    pub(super) fn forget(&self, key: &IdKey) {
+        lock(&self.calls).remove(key);
+    }
+
+    pub(super) fn forwarded(&self, key: IdKey, mut completion: Completion) {
+        let mut calls = lock(&self.calls);
+        match calls.remove(&key) {
+            Some(Half::Replied(outcome)) => completion.outcome = outcome,
+            Some(Half::Neither) => {
+                completion.outcome = Outcome::Unknown;
+                calls.insert(key, Half::Forwarded(Box::new(completion)));
+            }
+            Some(Half::Forwarded(_)) | None => {}
+        }
+    }
+
+    pub(super) fn replied(&self, key: IdKey, outcome: Outcome) {
+        let mut calls = lock(&self.calls);
+        match calls.remove(&key) {
+            Some(Half::Forwarded(mut completion)) => completion.outcome = outcome,
+            Some(Half::Neither) => drop(calls.insert(key, Half::Replied(outcome))),
+            Some(Half::Replied(_)) | None => {}
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The MCP front end.
+//!
+//! Between a pair of line streams, a [`relay::Relay`] does the work, and the other modules turn a
+//! child, standard I/O, a URL or a listener into such a stream. From HTTP to HTTP there are no lines
+//! to relay: [`inspect`] looks at each exchange and leaves the transport to its two ends.
+
+pub(crate) mod bridge;
+pub(crate) mod child;
+mod events;
+mod files;
+pub(crate) mod inspect;
+pub(crate) mod lines;
+pub(crate) mod listen;
+mod message;
+pub(crate) mod parent;
+mod raw;
+pub(crate) mod relay;
+mod reply;
+mod sessions;
+mod tools;

@@ -1,0 +1,423 @@
+//! Relays raw JSON-RPC between one client and one server. Calls go through the pipeline, each on its
+//! own task; all else passes at once, so nothing queues behind a slow call.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::{Map, Value, json};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use uuid::Uuid;
+use veda_policies::Effect;
+
+use super::files;
+use super::lines::{Line, Link};
+use super::message::{self, INVALID_REQUEST, IdKey, Message, Rejection};
+use super::reply::{ServerMessage, unbatch};
+use super::tools::Server;
+use crate::gateway::Gateway;
+use crate::lock;
+use crate::pipeline::{Answered, Caller, Intake, Permit, Pipeline, Tool, classify};
+use crate::records::{Outcome, operation};
+use crate::refusal::{Code, Refusal};
+
+pub(crate) struct Relay {
+    gateway: Arc<Gateway>,
+    caller: Caller,
+    server: Server,
+    /// The server shares this machine's files, so they can be checkpointed.
+    is_local: bool,
+    to_client: mpsc::Sender<Bytes>,
+    state: Mutex<State>,
+    /// Held while veda lists the tools itself, so that it does so once.
+    listing: tokio::sync::Mutex<()>,
+    server_has_spoken: CancellationToken,
+    /// Calls that have been neither sent nor refused yet.
+    unsent: TaskTracker,
+    calls: TaskTracker,
+}
+
+struct State {
+    /// Absent once the server's input is closed.
+    to_server: Option<mpsc::Sender<Bytes>>,
+    pending: HashMap<IdKey, Pending>,
+    /// Every tool that the server offers, once that is known.
+    tools: Option<Arc<HashSet<String>>>,
+}
+
+enum Pending {
+    /// Relayed without judgement.
+    Passed {
+        id: Value,
+        is_first_page: bool,
+    },
+    Call {
+        reply: Option<oneshot::Sender<Arrival>>,
+        cancelled: CancellationToken,
+    },
+    /// veda's own request. Its reply never reaches the client.
+    Own(oneshot::Sender<Arrival>),
+}
+
+struct Arrival {
+    line: Bytes,
+    outcome: Outcome,
+    tools: Vec<String>,
+}
+
+impl Relay {
+    /// Runs until either side ends or it is `over`, and every request has had an answer.
+    pub(crate) async fn run(
+        gateway: &Arc<Gateway>,
+        caller: Caller,
+        name: &str,
+        is_local: bool,
+        client: Link,
+        server: Link,
+        over: impl Future<Output = ()>,
+    ) {
+        let state = State { to_server: Some(server.outgoing), pending: HashMap::new(), tools: None };
+        let relay = Arc::new(Self {
+            gateway: Arc::clone(gateway),
+            caller,
+            server: Server::wrapped(name),
+            is_local,
+            to_client: client.outgoing,
+            state: Mutex::new(state),
+            listing: tokio::sync::Mutex::default(),
+            server_has_spoken: CancellationToken::new(),
+            unsent: TaskTracker::new(),
+            calls: TaskTracker::new(),
+        });
+        tokio::select! {
+            () = relay.follow_client(client.incoming) => {}
+            () = relay.follow_server(server.incoming) => {}
+            () = over => {}
+        }
+        relay.abandon_requests().await;
+    }
+
+    /// After the client's last message, the server has a while to answer what it was asked.
+    async fn follow_client(self: &Arc<Self>, mut lines: mpsc::Receiver<Line>) {
+        let stopping = self.gateway.draining.child_token();
+        while let Some(line) = stopping.run_until_cancelled(lines.recv()).await.flatten() {
+            let parsed = match line {
+                Line::Whole(bytes) => Message::parse(bytes),
+                Line::TooLong(ends) => {
+                    let refusal = Code::BodyTooLarge.because("a message is at most 32 MiB");
+                    Err(Box::new(Rejection { id: Line::id_at_ends(&ends), code: INVALID_REQUEST, refusal }))
+                }
+            };
+            if let Err(rejection) = async { self.take_from_client(parsed?).await }.await {
+                let mut intake = Intake::new(self.caller());
+                (intake.call.operation, intake.description) =
+                    (operation::SESSION.into(), Some(format!("{}/(malformed)", self.server.pinned_as)));
+                let call = Pipeline(Arc::clone(&self.gateway)).turn_away(intake, &rejection.refusal).await;
+                self.send_to_client(rejection.reply(call)).await;
+            }
+        }
+        self.unsent.close();
+        self.calls.close();
+        let finishing = async {
+            self.unsent.wait().await;
+            lock(&self.state).to_server = None;
+            while lock(&self.state).pending.values().any(|pending| !matches!(pending, Pending::Own(_))) {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        let _ = timeout(Duration::from_secs(30), stopping.run_until_cancelled(finishing)).await;
+        let _ = timeout(Duration::from_secs(1), self.calls.wait()).await;
+    }
+
+    async fn take_from_client(self: &Arc<Self>, message: Message) -> Result<(), Box<Rejection>> {
+        let cancelled = message.is_call().then(CancellationToken::new);
+        {
+            let mut state = lock(&self.state);
+            if let (Some(key), Some(id)) = (message.request_key(), message.id.clone()) {
+                let reject =
+                    |refusal| Err(Box::new(Rejection { id: id.clone(), code: INVALID_REQUEST, refusal }));
+                if state.pending.contains_key(&key) {
+                    return reject(
+                        Code::RequestAmbiguous.because("another request with this id is still open"),
+                    );
+                }
+                if state.pending.len() >= MAX_OPEN_REQUESTS {
+                    return reject(Code::Overloaded.because("10,000 requests are open already"));
+                }
+                let is_first_page = message.is("tools/list") && message.params.get("cursor").is_none();
+                let pending = cancelled.clone().map_or(Pending::Passed { id, is_first_page }, |cancelled| {
+                    Pending::Call { reply: None, cancelled }
+                });
+                state.pending.insert(key, pending);
+            } else if let (true, Some(key)) =
+                (message.is("notifications/cancelled"), message.params.get("requestId").map(IdKey::of))
+            {
+                match state.pending.get(&key) {
+                    Some(Pending::Call { cancelled, .. }) => cancelled.cancel(),
+                    Some(Pending::Passed { .. }) => drop(state.pending.remove(&key)),
+                    Some(Pending::Own(_)) | None => {}
+                }
+            }
+        }
+        match cancelled {
+            Some(cancelled) => {
+                let call = Arc::clone(self).call(message, cancelled, self.unsent.token());
+                self.gateway.tasks.spawn(self.calls.track_future(call));
+            }
+            None => drop(self.send_to_server(message.line()).await),
+        }
+        Ok(())
+    }
+
+    async fn call(
+        self: Arc<Self>,
+        mut message: Message,
+        cancelled: CancellationToken,
+        unsent: tokio_util::task::task_tracker::TaskTrackerToken,
+    ) {
+        let Some(key) = message.request_key() else { return };
+        let mut intake =
+            Intake { pinned_as: Some(Arc::clone(&self.server.pinned_as)), ..Intake::new(self.caller()) };
+        intake.objection = self.describe(&mut message, &mut intake).await.err();
+        let delivery = Delivery {
+            relay: Arc::clone(&self),
+            key: key.clone(),
+            line: message.line(),
+            cancelled: cancelled.clone(),
+            unsent,
+        };
+        let reply = Pipeline(Arc::clone(&self.gateway)).submit(intake, delivery).await;
+        lock(&self.state).pending.remove(&key);
+        let line = match reply.result {
+            Ok(Answered::Forwarded(line, _)) => line,
+            Ok(Answered::Planned) => message.planned(reply.call),
+            Err(_) if cancelled.is_cancelled() => return,
+            Err(refusal) => message.refusal(reply.call, &refusal),
+        };
+        self.send_to_client(line).await;
+    }
+
+    async fn describe(&self, message: &mut Message, intake: &mut Intake) -> Result<(), Refusal> {
+        message.describe(intake, self.server.name.as_ref())?;
+        if intake.call.tool().is_none() {
+            return Ok(());
+        }
+        let (tools, config) = (self.tools(message).await, Arc::clone(&intake.caller.config));
+        let recipe = config.recipes.catalog.for_server(|tool| tools.contains(tool));
+        classify::tool(intake, recipe);
+        if !self.is_local {
+            return Ok(());
+        }
+        let mut roots = None;
+        if let Some(tool) =
+            recipe.and_then(|recipe| recipe.roots_tool.as_ref()).filter(|_| files::needs_roots(intake))
+        {
+            let reply =
+                Box::pin(self.ask(message, "tools/call", json!({ "name": tool, "arguments": {} }))).await;
+            roots = reply
+                .and_then(|reply| serde_json::from_slice(&reply.line).ok())
+                .map(|reply| files::roots_in(&reply));
+        }
+        files::resolve(intake, roots.as_deref())
+    }
+
+    /// A server is recognised by its tools, so they are listed before its first call if the client has not.
+    async fn tools(&self, call: &Message) -> Arc<HashSet<String>> {
+        let _turn = self.listing.lock().await;
+        if let Some(tools) = lock(&self.state).tools.clone() {
+            return tools;
+        }
+        let (mut names, mut params, mut is_refused) = (HashSet::new(), json!({}), false);
+        for _ in 0..MAX_PAGES {
+            let Some(page) = Box::pin(self.ask(call, "tools/list", params)).await else { break };
+            names.extend(page.tools);
+            is_refused = page.outcome != Outcome::Ok;
+            let cursor = ServerMessage::parse(&String::from_utf8_lossy(&page.line))
+                .and_then(|page| page.result.next_cursor);
+            let Some(cursor) = cursor else { break };
+            params = json!({ "cursor": cursor });
+        }
+        let tools = Arc::new(names);
+        // A server that is not initialised yet refuses, and will answer later.
+        lock(&self.state).tools = (!is_refused).then(|| Arc::clone(&tools));
+        tools
+    }
+
+    /// Sends a request of veda's own, in the same revision as the client's `call`.
+    async fn ask(&self, call: &Message, method: &str, mut params: Value) -> Option<Arrival> {
+        if call.revision().is_some() {
+            let meta = call
+                .params
+                .get("_meta")?
+                .as_object()?
+                .iter()
+                .filter(|(key, _)| key.starts_with("io.modelcontextprotocol/"));
+            params.as_object_mut()?.insert(
+                "_meta".into(),
+                meta.map(|(key, value)| (key.clone(), value.clone())).collect::<Map<_, _>>().into(),
+            );
+        }
+        let id = Value::from(format!("veda-{}", Uuid::new_v4()));
+        let (sender, reply) = oneshot::channel();
+        lock(&self.state).pending.insert(IdKey::of(&id), Pending::Own(sender));
+        self.send_to_server(
+            json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params }).to_string().into(),
+        )
+        .await
+        .ok()?;
+        // A server that is still starting gets longer.
+        let _ = timeout(Duration::from_secs(20), self.server_has_spoken.cancelled()).await;
+        timeout(Duration::from_secs(5), reply).await.ok()?.ok()
+    }
+
+    async fn follow_server(&self, mut lines: mpsc::Receiver<Line>) {
+        while let Some(line) = lines.recv().await {
+            self.server_has_spoken.cancel();
+            let line = match line {
+                Line::Whole(line) => line,
+                Line::TooLong(ends) => message::failure(
+                    &Line::id_at_ends(&ends),
+                    &Code::BodyTooLarge.because("the server's answer is over 256 MiB"),
+                ),
+            };
+            let text = String::from_utf8_lossy(&line);
+            for part in unbatch(&text) {
+                let bytes = if part.len() == text.len() {
+                    line.clone()
+                } else {
+                    Bytes::copy_from_slice(part.as_bytes())
+                };
+                self.take_from_server(part, bytes).await;
+            }
+        }
+    }
+
+    async fn take_from_server(&self, text: &str, line: Bytes) {
+        let Some(message) = ServerMessage::parse(text) else {
+            return tell!("veda: {} wrote a line that is not JSON-RPC: {text:.500}", self.server.pinned_as);
+        };
+        let mut arrival = Arrival { line, outcome: message.outcome(), tools: Vec::new() };
+        if message.result.tools.is_some() {
+            match Box::pin(self.server.review(&self.gateway, &self.caller(), text, &message)).await {
+                Ok(Some(listing)) => {
+                    (arrival.tools, arrival.line) =
+                        (listing.names, listing.rewritten.map_or(arrival.line, Bytes::from))
+                }
+                Ok(None) => {}
+                Err(refusal) => {
+                    (arrival.outcome, arrival.line) =
+                        (Outcome::Error, message::failure(&message.id.clone().unwrap_or_default(), &refusal))
+                }
+            }
+        }
+        if let Some(line) = self.route(&message, arrival) {
+            self.send_to_client(line).await;
+        }
+    }
+
+    /// Hands a reply to whoever waits for it. Returns what is for the client.
+    fn route(&self, message: &ServerMessage<'_>, arrival: Arrival) -> Option<Bytes> {
+        let state = &mut *lock(&self.state);
+        if message.method.as_deref() == Some("notifications/tools/list_changed") {
+            state.tools = None;
+        }
+        let Some(key) = message.reply_key() else { return Some(arrival.line) };
+        if let Some(Pending::Call { reply, .. }) = state.pending.get_mut(&key) {
+            return reply.take()?.send(arrival).err().map(|late| late.line);
+        }
+        match state.pending.remove(&key) {
+            Some(Pending::Own(reply)) => reply.send(arrival).ok().and(None),
+            Some(Pending::Passed { is_first_page: true, .. }) if arrival.outcome == Outcome::Ok => {
+                state.tools = message
+                    .result
+                    .next_cursor
+                    .is_none()
+                    .then(|| Arc::new(arrival.tools.into_iter().collect()));
+                Some(arrival.line)
+            }
+            _ => Some(arrival.line),
+        }
+    }
+
+    /// Nothing more will come from the server, so no request is left waiting for it.
+    async fn abandon_requests(&self) {
+        let pending = {
+            let mut state = lock(&self.state);
+            state.to_server = None;
+            std::mem::take(&mut state.pending)
+        };
+        self.server_has_spoken.cancel();
+        let unanswered: Vec<_> = pending
+            .into_values()
+            .filter_map(|pending| if let Pending::Passed { id, .. } = pending { Some(id) } else { None })
+            .collect();
+        for id in unanswered {
+            self.send_to_client(message::failure(&id, &server_ended())).await;
+        }
+        self.calls.close();
+        let _ = timeout(Duration::from_secs(5), self.calls.wait()).await;
+    }
+
+    fn caller(&self) -> Caller {
+        Caller { config: self.gateway.config.load_full(), ..self.caller.clone() }
+    }
+
+    async fn send_to_server(&self, line: Bytes) -> Result<(), Refusal> {
+        let to_server = lock(&self.state).to_server.clone().ok_or_else(server_ended)?;
+        to_server.send(line).await.map_err(|_| server_ended())
+    }
+
+    /// A client that has gone needs no answer.
+    async fn send_to_client(&self, line: Bytes) {
+        let _ = self.to_client.send(line).await;
+    }
+}
+
+struct Delivery {
+    relay: Arc<Relay>,
+    key: IdKey,
+    line: Bytes,
+    cancelled: CancellationToken,
+    unsent: tokio_util::task::task_tracker::TaskTrackerToken,
+}
+
+impl Tool for Delivery {
+    type Answer = Bytes;
+
+    async fn deliver(self, permit: Permit<'_>) -> Result<Bytes, Refusal> {
+        let cancellation = || Code::UpstreamFailed.because("the client cancelled the call");
+        let (sender, mut reply) = oneshot::channel();
+        match lock(&self.relay.state).pending.get_mut(&self.key) {
+            _ if self.cancelled.is_cancelled() => return Err(cancellation()),
+            Some(Pending::Call { reply, .. }) => *reply = Some(sender),
+            _ => return Err(server_ended()),
+        }
+        self.relay.send_to_server(self.line).await?;
+        drop(self.unsent);
+        // A cancelled write may go on all the same, so it keeps its lock for a little longer.
+        let given_up = async {
+            self.cancelled.cancelled().await;
+            if permit.effect != Effect::Read {
+                tokio::time::sleep(Duration::from_secs(2)).await;
+            }
+        };
+        let arrival = tokio::select! {
+            biased;
+            arrival = &mut reply => arrival.map_err(|_| server_ended().after_sending())?,
+            () = given_up => return Err(cancellation().after_sending()),
+        };
+        permit.completion.outcome = arrival.outcome;
+        Ok(arrival.line)
+    }
+}
+
+fn server_ended() -> Refusal {
+    Code::UpstreamFailed.because("the server has ended")
+}
+
+const MAX_OPEN_REQUESTS: usize = 10_000;
+const MAX_PAGES: usize = 1000;

@@ -1,0 +1,72 @@
+//! A JSON-RPC message from the server, read only as far as routing and filtering need.
+
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::message::IdKey;
+use crate::records::Outcome;
+
+#[derive(Default)]
+pub(super) struct ServerMessage<'a> {
+    pub(super) id: Option<Value>,
+    pub(super) method: Option<String>,
+    pub(super) error: Option<&'a RawValue>,
+    pub(super) result: Summary<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Summary<'a> {
+    is_error: Option<Value>,
+    #[serde(borrow)]
+    pub(super) tools: Option<&'a RawValue>,
+    pub(super) next_cursor: Option<Value>,
+    #[serde(borrow)]
+    pub(super) cache_scope: Option<&'a RawValue>,
+    pub(super) protocol_version: Option<Value>,
+}
+
+impl<'a> ServerMessage<'a> {
+    /// Nothing, if the client might read the text in some way that veda does not.
+    pub(super) fn parse(text: &'a str) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Members<'a> {
+            id: Option<Value>,
+            method: Option<String>,
+            #[serde(borrow)]
+            result: Option<&'a RawValue>,
+            #[serde(borrow)]
+            error: Option<&'a RawValue>,
+        }
+        let is_object = |text: &&str| text.trim_start().starts_with('{');
+        let Members { id, method, result, error } =
+            serde_json::from_str(Some(text).filter(is_object)?).ok()?;
+        let result =
+            result.map(RawValue::get).filter(is_object).map(serde_json::from_str).transpose().ok()?;
+        Some(Self { id, method, error, result: result.unwrap_or_default() })
+    }
+
+    /// The request that this answers.
+    pub(super) fn reply_key(&self) -> Option<IdKey> {
+        self.id.as_ref().filter(|_| self.method.is_none()).map(IdKey::of)
+    }
+
+    pub(super) fn outcome(&self) -> Outcome {
+        if self.error.is_some() || self.result.is_error == Some(Value::Bool(true)) {
+            Outcome::Error
+        } else {
+            Outcome::Ok
+        }
+    }
+}
+
+/// The messages in a text: itself, or each element of a batch.
+pub(super) fn unbatch(text: &str) -> Vec<&str> {
+    let batch = text
+        .trim_start()
+        .starts_with('[')
+        .then(|| serde_json::from_str::<Vec<&RawValue>>(text).ok())
+        .flatten();
+    batch.map_or_else(|| vec![text], |messages| messages.into_iter().map(RawValue::get).collect())
+}

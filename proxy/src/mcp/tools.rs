@@ -1,0 +1,109 @@
+//! A list of tools on its way to the client: each is pinned, and those that policy always refuses
+//! are left out.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+use veda_policies::{Http, Mcp, McpKind};
+
+use super::raw;
+use super::reply::ServerMessage;
+use crate::gateway::Gateway;
+use crate::pipeline::{Caller, Intake, classify};
+use crate::refusal::{Code, Refusal};
+
+/// An MCP server, as policy and the pins know it.
+#[derive(Clone)]
+pub(super) struct Server {
+    /// Its `--name`, if it is wrapped.
+    pub(super) name: Option<Arc<str>>,
+    /// Where calls to it go, if it is reached through the proxy.
+    pub(super) http: Option<Http>,
+    pub(super) pinned_as: Arc<str>,
+}
+
+pub(super) struct Listing {
+    /// Every tool that the server offered.
+    pub(super) names: Vec<String>,
+    /// The message for the client, where it differs from the server's.
+    pub(super) rewritten: Option<String>,
+}
+
+impl Server {
+    pub(super) fn wrapped(name: &str) -> Self {
+        Self { name: Some(name.into()), http: None, pinned_as: name.into() }
+    }
+
+    /// Reviews `message`, which was parsed from `text`. Any result with `tools` counts, whatever
+    /// request it claims to answer.
+    pub(super) async fn review(
+        &self,
+        gateway: &Arc<Gateway>,
+        caller: &Caller,
+        text: &str,
+        message: &ServerMessage<'_>,
+    ) -> Result<Option<Listing>, Refusal> {
+        let Some(list) = message.result.tools.map(RawValue::get).filter(|list| list.starts_with('[')) else {
+            return Ok(None);
+        };
+        let unreadable = |error: serde_json::Error| {
+            Code::UpstreamFailed.because(format!("the server's list of tools cannot be read: {error}"))
+        };
+        let texts: Vec<&RawValue> = serde_json::from_str(list).map_err(unreadable)?;
+        let mut offered = Vec::with_capacity(texts.len());
+        for text in &texts {
+            let mut definition = veda_handoff::json::parse(text.get().as_bytes()).map_err(unreadable)?;
+            let name = definition.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
+            definition.as_object_mut().and_then(|members| members.remove("_meta"));
+            offered.push((name, definition.to_string()));
+        }
+        let names: Vec<_> = offered.iter().map(|(name, _)| name.clone()).collect();
+        let (server, watch) = (Arc::clone(&self.pinned_as), Arc::clone(&gateway.watch));
+        let pins = gateway
+            .store
+            .run(move |store| {
+                store.pin_tools(&server, &offered).and_then(|pins| watch.refresh().map(|()| pins))
+            })
+            .await?;
+        if gateway.observes {
+            return Ok(Some(Listing { names, rewritten: None }));
+        }
+
+        // A changed description may carry instructions, so the client keeps seeing the pinned one.
+        let shown =
+            names.iter().zip(&texts).filter(|(name, _)| !self.is_always_refused(caller, name, &names));
+        let shown: Vec<&str> =
+            shown.map(|(name, text)| pins.get(name).map_or(text.get(), String::as_str)).collect();
+        let rewritten = (shown.len() < texts.len() || !pins.is_empty()).then(|| {
+            let scope = message.result.cache_scope.map(|scope| (scope.get(), r#""private""#.to_owned()));
+            raw::splice(text, [(list, format!("[{}]", shown.join(",")))].into_iter().chain(scope).collect())
+        });
+        Ok(Some(Listing { names, rewritten }))
+    }
+
+    /// One page of a list may not be enough to recognise the server, and arguments may change what
+    /// an operation is, so a tool is hidden only if it is refused as everything that it could be.
+    fn is_always_refused(&self, caller: &Caller, tool: &str, offered: &[String]) -> bool {
+        let config = &caller.config;
+        let mut intake = Intake::new(caller.clone());
+        intake.call.http.clone_from(&self.http);
+        intake.call.mcp = Some(Mcp { server: self.name.clone(), kind: McpKind::Tool, name: tool.to_owned() });
+        let recognised = config
+            .recipes
+            .catalog
+            .for_server(|tool| offered.iter().any(|name| name == tool))
+            .filter(|_| self.http.is_none());
+        let recipes = config.recipes.catalog.recipes.iter().filter(|recipe| {
+            self.http.is_none() && recognised.is_none_or(|known| Arc::ptr_eq(known, recipe))
+        });
+        let mut readings: Vec<_> = recipes.flat_map(|recipe| recipe.operations_of(tool)).map(Some).collect();
+        if recognised.is_none() || readings.is_empty() {
+            readings.push(None);
+        }
+        readings.into_iter().all(|reading| {
+            classify::tool_as(&mut intake, reading);
+            config.policy.always_refuses(&intake.call)
+        })
+    }
+}

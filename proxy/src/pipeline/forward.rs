@@ -1,0 +1,166 @@
+//! Hands a recorded call to its tool, and records what came of it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use hmac::{Hmac, Mac};
+use jiff::Timestamp;
+use uuid::Uuid;
+use veda_ledger::{Entry, Status};
+use veda_policies::Effect;
+
+use super::record::Recorded;
+use super::{Answered, Case, Intake};
+use crate::gateway::Gateway;
+use crate::lock;
+use crate::records::{Completed, Detail, Outcome, event};
+use crate::refusal::{Code, Refusal};
+use crate::upstream::Route;
+
+/// A front end's way of delivering one call.
+pub(crate) trait Tool: Send + 'static {
+    type Answer: Send + 'static;
+
+    /// Sends the call, at most once if it is a write, and sets the outcome as far as it is known.
+    fn deliver(self, permit: Permit<'_>) -> impl Future<Output = Result<Self::Answer, Refusal>> + Send;
+}
+
+/// Exists only for a call that has passed every stage.
+pub(crate) struct Permit<'a> {
+    pub(crate) intake: &'a Intake,
+    pub(crate) route: Option<&'a Route>,
+    pub(crate) effect: Effect,
+    pub(crate) completion: &'a mut Completion,
+    _sealed: (),
+}
+
+pub(super) async fn forward<T: Tool>(
+    case: &Case,
+    recorded: Recorded,
+    tool: T,
+) -> Result<Answered<T::Answer>, Refusal> {
+    let mut completion = Completion::new(case);
+    let permit = Permit {
+        intake: &case.intake,
+        route: recorded.route.as_ref(),
+        effect: case.effect,
+        completion: &mut completion,
+        _sealed: (),
+    };
+    // The answer to a write is always awaited: without it, the agent may well repeat the write.
+    let delivered = tokio::select! {
+        biased;
+        delivered = tool.deliver(permit) => delivered,
+        halt = case.gateway.watch.halted(&case.intake.call.agent), if case.effect == Effect::Read => Err(halt.after_sending()),
+    };
+    if let Err(failure) = &delivered {
+        completion.fail(failure);
+    }
+    if let Some(guarded) = recorded.guarded {
+        completion.record();
+        Box::pin(guarded.settle(completion.outcome)).await;
+    }
+    delivered.map(|answer| Answered::Forwarded(answer, completion))
+}
+
+/// A forwarded call whose outcome is still open. Dropping it records the outcome as it stands.
+pub(crate) struct Completion {
+    pub(crate) gateway: Arc<Gateway>,
+    pub(crate) agent: Arc<str>,
+    run: Arc<str>,
+    pub(crate) call: Uuid,
+    started: Instant,
+    pub(crate) outcome: Outcome,
+    pub(crate) status: Option<u16>,
+    failure: Option<Refusal>,
+    meter: Option<Meter>,
+    is_recorded: bool,
+}
+
+impl Completion {
+    pub(super) fn new(case: &Case) -> Self {
+        Self {
+            gateway: Arc::clone(&case.gateway),
+            agent: Arc::clone(&case.intake.call.agent),
+            run: Arc::clone(&case.intake.call.run),
+            call: case.id,
+            started: Instant::now(),
+            outcome: Outcome::Unknown,
+            status: None,
+            failure: None,
+            meter: None,
+            is_recorded: false,
+        }
+    }
+
+    /// Something to feed the request's body to, so that the outcome carries its length and digest.
+    pub(crate) fn meter(&mut self) -> Meter {
+        self.meter
+            .get_or_insert_with(|| Meter(Arc::new(Mutex::new((0, self.gateway.keys.digests.stream())))))
+            .clone()
+    }
+
+    pub(crate) fn fail(&mut self, failure: &Refusal) {
+        self.outcome = if failure.may_be_seen { Outcome::Unknown } else { Outcome::Error };
+        self.failure = Some(failure.clone());
+    }
+
+    /// If the ledger cannot take it, the outcome reads as unknown; the answer is relayed regardless.
+    pub(crate) fn record(&mut self) {
+        if std::mem::replace(&mut self.is_recorded, true) {
+            return;
+        }
+        let body = self.meter.as_ref().map(|meter| lock(&meter.0).clone());
+        let code = self.failure.as_ref().map(|failure| failure.code);
+        let metadata = Completed {
+            body_bytes: body.as_ref().map(|(bytes, _)| *bytes),
+            body_digest: body.map(|(_, mac)| const_hex::encode(mac.finalize().into_bytes())),
+            code: code.map(Code::as_str),
+            micros: self.started.elapsed().as_micros().try_into().unwrap_or_default(),
+            outcome: self.outcome,
+            status: self.status,
+        };
+        let status = match self.outcome {
+            _ if code == Some(Code::UpstreamTimeout) => Status::Timeout,
+            Outcome::Ok => Status::Success,
+            Outcome::Error | Outcome::Unknown => Status::Failure,
+        };
+        let time = veda_ledger::timestamp(Timestamp::now());
+        let entry = Entry {
+            agent: &self.agent,
+            run: &self.run,
+            call: Some(self.call),
+            event: event::COMPLETED,
+            status,
+            time: &time,
+            metadata,
+        };
+        let detail = self
+            .failure
+            .take()
+            .map(|failure| Detail { reason: Some(failure.detail), ..Detail::of(self.call) });
+        let _ = self.gateway.ledger.note(&entry, detail.as_ref());
+    }
+}
+
+impl Drop for Completion {
+    fn drop(&mut self) {
+        self.record();
+    }
+}
+
+/// The length and keyed digest of a body that is streaming past.
+#[derive(Clone)]
+pub(crate) struct Meter(Arc<Mutex<(u64, Hmac<sha2::Sha256>)>>);
+
+impl Meter {
+    pub(crate) fn feed(&self, bytes: &[u8]) {
+        let (length, mac) = &mut *lock(&self.0);
+        *length += bytes.len() as u64;
+        mac.update(bytes);
+    }
+
+    pub(crate) fn length(&self) -> u64 {
+        lock(&self.0).0
+    }
+}

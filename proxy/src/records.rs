@@ -1,0 +1,184 @@
+//! What the ledger says about a call: the metadata of each kind of span, and what is kept beside it.
+//!
+//! Metadata fields are declared in canonical order, so serialising them gives the canonical form.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+use veda_handoff::Envelope;
+use veda_policies::Effect;
+use veda_verifiers::Evidence;
+
+pub(crate) mod event {
+    pub(crate) const ALLOWED: &str = "TOOL_CALL_ALLOWED";
+    pub(crate) const REFUSED: &str = "TOOL_CALL_REFUSED";
+    pub(crate) const PLANNED: &str = "TOOL_CALL_PLANNED";
+    pub(crate) const CHECKPOINTED: &str = "ROLLBACK_CHECKPOINT_CREATED";
+    pub(crate) const COMPLETED: &str = "TOOL_CALL_COMPLETED";
+    pub(crate) const VERIFIED: &str = "TOOL_CALL_VERIFIED";
+    pub(crate) const RUN_STARTED: &str = "RUN_STARTED";
+    pub(crate) const RUN_ENDED: &str = "AGENT_COMPLETE";
+    pub(crate) const POLICY_LOADED: &str = "POLICY_LOADED";
+    pub(crate) const HALTED: &str = "KILL_SWITCH_ENGAGED";
+    pub(crate) const RESUMED: &str = "KILL_SWITCH_RELEASED";
+    pub(crate) const TOOL_ACCEPTED: &str = "TOOL_CHANGE_ACCEPTED";
+}
+
+/// What an id names.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Subject {
+    Call(Uuid),
+    Run(String),
+    Task(String),
+}
+
+impl Subject {
+    pub(crate) fn id(&self) -> String {
+        match self {
+            Self::Call(id) => id.to_string(),
+            Self::Run(id) | Self::Task(id) => id.clone(),
+        }
+    }
+
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Call(_) => "call",
+            Self::Run(_) => "run",
+            Self::Task(_) => "task",
+        }
+    }
+}
+
+/// The first span of every call.
+#[derive(Serialize)]
+pub(crate) struct Intent<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) code: Option<&'a str>,
+    pub(crate) decision: Decision,
+    pub(crate) handoff: Envelope<'a, CallData<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) rule: Option<&'a str>,
+}
+
+/// `payload.data` of the proxy's own envelopes.
+#[derive(Serialize)]
+pub(crate) struct CallData<'a> {
+    /// A keyed digest of the arguments' exact bytes, where they were read before the call went out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) args: Option<String>,
+    pub(crate) effect: Effect,
+    /// The call that this one was made on behalf of, such as the one that an undo takes back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) parent: Option<Uuid>,
+    /// Names the configuration that judged the call.
+    pub(crate) policy: &'a str,
+    /// The nonce of the envelope that the agent presented.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) presented: Option<String>,
+    /// A keyed digest of the query.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) query: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Decision {
+    Allowed,
+    Refused,
+    WouldRefuse,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Checkpointed {
+    /// A keyed digest of what was saved.
+    pub(crate) checkpoint: String,
+}
+
+#[derive(Default, Serialize)]
+pub(crate) struct Completed {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) body_bytes: Option<u64>,
+    /// A keyed digest of the request's body.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) body_digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) code: Option<&'static str>,
+    pub(crate) micros: u64,
+    pub(crate) outcome: Outcome,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) status: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Outcome {
+    Ok,
+    Error,
+    #[default]
+    Unknown,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Verified {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) confidence: Option<&'static str>,
+    /// A keyed digest of the evidence.
+    pub(crate) evidence: String,
+    pub(crate) verdict: &'static str,
+}
+
+/// What an operator did, or what happened to a run.
+#[derive(Default, Serialize)]
+pub(crate) struct Act<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) by: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) exit_status: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) subject: Option<&'a str>,
+}
+
+/// A line of a stream's details file: text from or about a call, which can be erased.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Detail {
+    pub(crate) format: u32,
+    pub(crate) call: Uuid,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) args: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) query: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) presented: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) evidence: Option<Evidence>,
+    /// For `TOOL_CHANGED`, which change it was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) change: Option<String>,
+}
+
+impl Detail {
+    pub(crate) fn of(call: Uuid) -> Self {
+        Self { format: 1, call, ..Self::default() }
+    }
+}
+
+/// Operations that no recipe names.
+pub(crate) mod operation {
+    pub(crate) const HTTP: &str = "http.request";
+    pub(crate) const UPGRADE: &str = "http.upgrade";
+    pub(crate) const TUNNEL: &str = "http.tunnel";
+    pub(crate) const GRAPHQL_QUERY: &str = "graphql.query";
+    pub(crate) const GRAPHQL_MUTATION: &str = "graphql.mutation";
+    pub(crate) const TOOL: &str = "mcp.tool";
+    pub(crate) const RESOURCE: &str = "mcp.resource";
+    pub(crate) const PROMPT: &str = "mcp.prompt";
+    pub(crate) const SESSION: &str = "mcp.session";
+    pub(crate) const UNDO: &str = "veda.undo";
+
+    /// Those that a rule can name.
+    pub(crate) const MATCHABLE: &[&str] =
+        &[HTTP, UPGRADE, TUNNEL, GRAPHQL_QUERY, GRAPHQL_MUTATION, TOOL, RESOURCE, PROMPT, SESSION];
+}

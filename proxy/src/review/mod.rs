@@ -1,0 +1,70 @@
+//! Questions about what was recorded. Readers keep the index up to date; the proxy never touches it.
+
+mod index;
+mod query;
+mod report;
+mod span;
+pub(crate) mod verify;
+
+use anyhow::Result;
+use rusqlite::Connection;
+use serde::Serialize;
+
+pub(crate) use self::query::{CallDetail, Filter, Group};
+pub(crate) use self::report::Report;
+use crate::home::Home;
+pub(crate) use crate::records::Subject;
+
+pub(crate) struct Review {
+    home: Home,
+    index: Connection,
+}
+
+impl Review {
+    /// Up to date with the whole ledger.
+    pub(crate) fn open(home: &Home) -> Result<Self> {
+        let mut review = Self::unrefreshed(home)?;
+        review.refresh().map(|()| review)
+    }
+
+    /// Up to date with these streams, however much else waits to be indexed.
+    pub(crate) fn of_streams(home: &Home, streams: &[String]) -> Result<Self> {
+        let mut review = Self::unrefreshed(home)?;
+        review.catch_up(streams).map(|()| review)
+    }
+}
+
+/// One call, with all that its spans say.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct CallRecord {
+    pub(crate) call: String,
+    pub(crate) run: String,
+    pub(crate) agent: String,
+    pub(crate) task: Option<String>,
+    pub(crate) time: String,
+    pub(crate) target: String,
+    pub(crate) operation: String,
+    pub(crate) effect: String,
+    pub(crate) decision: String,
+    pub(crate) code: Option<String>,
+    pub(crate) rule: Option<String>,
+    /// Absent for a call that was not sent, and `unknown` for one whose end was not recorded.
+    pub(crate) outcome: Option<String>,
+    pub(crate) status: Option<u16>,
+    pub(crate) verdict: Option<String>,
+    pub(crate) confidence: Option<String>,
+    pub(crate) parent: Option<String>,
+    pub(crate) phase: String,
+    /// Its place in the index, which only grows.
+    #[serde(skip)]
+    pub(crate) position: i64,
+    /// Where its spans are: `stream:offset`, space-separated.
+    #[serde(skip)]
+    spans: String,
+}
+
+impl CallRecord {
+    pub(crate) fn was_sent(&self) -> bool {
+        self.outcome.is_some()
+    }
+}

@@ -1,0 +1,69 @@
+//! Each racer has its own connection, as a process would.
+
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::*;
+
+fn home() -> (tempfile::TempDir, Home) {
+    let folder = tempfile::tempdir().unwrap();
+    let home = Home::open(folder.path()).unwrap();
+    (folder, home)
+}
+
+fn race<T: Send>(home: &Home, work: impl Fn(Store) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let racers: Vec<_> = (0..6).map(|_| scope.spawn(|| work(Store::open(home).unwrap()))).collect();
+        racers.into_iter().map(|racer| racer.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn each_nonce_is_consumed_once() {
+    let (_folder, home) = home();
+    let won = race(&home, |store| {
+        (0..20).filter(|nonce| store.consume_nonce(&nonce.to_string(), "a", "r").unwrap()).count()
+    });
+    assert_eq!(won.iter().sum::<usize>(), 20);
+}
+
+#[test]
+fn leases_never_exceed_the_limit_and_unused_tokens_come_back() {
+    let (_folder, home) = home();
+    let minute = Duration::from_secs(60);
+    let request = LeaseRequest { counter: "c".into(), calls: 100, every: minute, wanted: 7, term: minute };
+    let drain = |store: Store| -> Vec<_> {
+        std::iter::from_fn(|| match store.lease_tokens(&request).unwrap() {
+            Lease::Granted { id, tokens } => Some((id, tokens)),
+            Lease::Exhausted { .. } => None,
+        })
+        .collect()
+    };
+    let leases = race(&home, drain).concat();
+    assert_eq!(leases.iter().map(|(_, tokens)| tokens).sum::<u32>(), 100);
+    let store = Store::open(&home).unwrap();
+    store.return_tokens("c", leases[0].0, 2).unwrap();
+    assert_eq!(drain(store).iter().map(|(_, tokens)| tokens).sum::<u32>(), 2);
+}
+
+#[test]
+fn a_lock_covers_what_is_under_it_until_its_process_dies() {
+    let (_folder, home) = home();
+    let (first, second) = (Store::open(&home).unwrap(), Store::open(&home).unwrap());
+    let take = |resource: &str| second.try_lock(&[resource.into()], Uuid::new_v4(), "second").unwrap();
+    first.join("first", "test", &[]).unwrap();
+    assert!(first.try_lock(&["/a/b".into()], Uuid::new_v4(), "first").unwrap());
+    second.inherit("second").unwrap();
+    assert_eq!(["/a", "/a/b", "/a/b/c", "/a/bc"].map(take), [false, false, false, true]);
+    drop(first);
+    second.inherit("second").unwrap();
+    assert!(take("/a/b"));
+}
+
+#[test]
+fn a_store_from_a_later_release_is_refused() {
+    let (_folder, home) = home();
+    connect_sqlite(&home.join("store.sqlite")).unwrap().pragma_update(None, "user_version", 999).unwrap();
+    assert!(Store::open(&home).err().unwrap().to_string().contains("later release"));
+}

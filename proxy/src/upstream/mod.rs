@@ -1,0 +1,207 @@
+//! The only way out: resolve, guard, dial and pool.
+
+mod dial;
+mod pool;
+mod route;
+mod settings;
+
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, Version, header};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use veda_policies::{Endpoint, Mistake, Scheme};
+
+pub(crate) use self::dial::Io;
+pub(crate) use self::pool::Answer;
+use self::pool::{Origin, Pool};
+pub(crate) use self::route::Route;
+use self::settings::Settings;
+pub(crate) use self::settings::UpstreamSection;
+use crate::config::Inputs;
+use crate::pipeline::Meter;
+use crate::refusal::{Code, Refusal};
+
+pub(crate) struct Upstream {
+    settings: Settings,
+    names: route::NameCache,
+    pool: Arc<Pool>,
+}
+
+/// A request's head, borrowed so that it can be sent again.
+pub(crate) struct Head<'a> {
+    pub(crate) scheme: Scheme,
+    pub(crate) endpoint: &'a Endpoint,
+    pub(crate) method: &'a Method,
+    pub(crate) path_and_query: &'a http::uri::PathAndQuery,
+    pub(crate) headers: &'a HeaderMap,
+    /// Holds the letter case of the header names.
+    pub(crate) extensions: Option<&'a http::Extensions>,
+    /// HTTP/2 is used upstream only where the client itself spoke it.
+    pub(crate) offers_h2: bool,
+    /// Sending it twice does no harm.
+    pub(crate) is_repeatable: bool,
+}
+
+pub(crate) enum Payload {
+    Whole(bytes::Bytes),
+    Streamed(Body),
+}
+
+/// A body's error is the reason that the upload was aborted.
+pub(crate) type Body = UnsyncBoxBody<bytes::Bytes, Refusal>;
+
+impl Upstream {
+    pub(crate) fn configure(section: &UpstreamSection, inputs: &mut Inputs) -> Result<Self, Mistake> {
+        Ok(Self {
+            settings: Settings::load(section, inputs)?,
+            names: route::NameCache::default(),
+            pool: Arc::default(),
+        })
+    }
+
+    pub(crate) fn trust(&self) -> &veda_certs::Trust {
+        &self.settings.trust
+    }
+
+    /// Drops idle connections and old names.
+    pub(crate) fn sweep(&self) {
+        self.pool.sweep();
+        self.names.sweep();
+    }
+
+    /// Gives up on a tool that does not start to answer in time. While the `upload` moves, the wait starts again.
+    pub(crate) async fn send_in_time(
+        &self,
+        route: &Route,
+        head: &Head<'_>,
+        payload: Payload,
+        upload: Option<&Meter>,
+    ) -> Result<Response<Answer>, Refusal> {
+        let (mut sending, patience) =
+            (std::pin::pin!(self.send(route, head, payload)), self.settings.timeout);
+        loop {
+            let uploaded = upload.map(Meter::length);
+            match tokio::time::timeout(patience, &mut sending).await {
+                Ok(sent) => return sent,
+                Err(_) if upload.map(Meter::length) != uploaded => {}
+                Err(_) => {
+                    return Err(Code::UpstreamTimeout
+                        .because(format!("{} did not answer within {patience:?}", head.endpoint))
+                        .after_sending());
+                }
+            }
+        }
+    }
+
+    /// A pooled connection may have just been closed by its server. The request then goes on a new
+    /// one, provided that none of it was sent or that it is repeatable.
+    async fn send(
+        &self,
+        route: &Route,
+        head: &Head<'_>,
+        payload: Payload,
+    ) -> Result<Response<Answer>, Refusal> {
+        let origin =
+            Origin { scheme: head.scheme, endpoint: head.endpoint.clone(), offers_h2: head.offers_h2 };
+        let (spare, mut body) = match payload {
+            Payload::Whole(bytes) => (head.is_repeatable.then(|| bytes.clone()), whole(bytes)),
+            Payload::Streamed(body) => (None, body),
+        };
+        let mut pooled = self.pool.take(&origin, route);
+        loop {
+            let is_reused = pooled.is_some();
+            let mut connection = match pooled.take() {
+                Some(connection) => connection,
+                None => Box::pin(self.connect(&origin, route)).await?,
+            };
+            let request = self.request(head, route, connection.is_h2(), body)?;
+            match connection.send(request).await {
+                Ok(response) => return Ok(response.map(|body| Answer::new(body, connection))),
+                Err((error, unsent)) => {
+                    let was_sent = unsent.is_none();
+                    body = unsent
+                        .or_else(|| spare.clone().map(whole))
+                        .filter(|_| is_reused)
+                        .ok_or_else(|| failure(head.endpoint, &error, was_sent))?;
+                }
+            }
+        }
+    }
+
+    fn request(
+        &self,
+        head: &Head<'_>,
+        route: &Route,
+        is_h2: bool,
+        body: Body,
+    ) -> Result<Request<Body>, Refusal> {
+        let mut request = Request::new(body);
+        *request.method_mut() = head.method.clone();
+        *request.headers_mut() = head.headers.clone();
+        *request.extensions_mut() = head.extensions.cloned().unwrap_or_default();
+        let headers = request.headers_mut();
+        let invalid = || Code::RequestInvalid.because("the request's target cannot be sent");
+        let authority = || {
+            let mut origin = String::new();
+            head.scheme.write_origin(head.endpoint, &mut origin);
+            origin
+                .split_once("://")
+                .and_then(|(_, authority)| HeaderValue::try_from(authority).ok())
+                .ok_or_else(invalid)
+        };
+        if !headers.contains_key(header::HOST) {
+            headers.insert(header::HOST, authority()?);
+        }
+        // A corporate proxy is asked for plain HTTP in absolute form, and for all else by CONNECT.
+        let proxy = self
+            .settings
+            .proxy
+            .as_ref()
+            .filter(|_| route.is_proxied() && head.scheme == Scheme::Http && !is_h2);
+        if let Some(credential) = proxy.and_then(|proxy| proxy.credential.clone()) {
+            headers.insert(header::PROXY_AUTHORIZATION, credential);
+        }
+        if !is_h2 && head.offers_h2 {
+            join_cookies(headers);
+        }
+        *request.uri_mut() = if is_h2 || proxy.is_some() {
+            let host = if is_h2 { headers.remove(header::HOST) } else { headers.get(header::HOST).cloned() }
+                .ok_or_else(invalid)?;
+            let uri = Uri::builder()
+                .scheme(head.scheme.as_str())
+                .authority(host.as_bytes())
+                .path_and_query(head.path_and_query.clone());
+            uri.build().map_err(|_| invalid())?
+        } else {
+            head.path_and_query.clone().into()
+        };
+        *request.version_mut() = if is_h2 { Version::HTTP_2 } else { Version::HTTP_11 };
+        Ok(request)
+    }
+}
+
+/// HTTP/2 may split the cookies over several fields, and HTTP/1.1 may not.
+pub(crate) fn join_cookies(headers: &mut HeaderMap) {
+    let cookies: Vec<_> = headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if let (2.., Ok(joined)) = (cookies.len(), HeaderValue::from_bytes(&cookies.join(b"; ".as_slice()))) {
+        headers.insert(header::COOKIE, joined);
+    }
+}
+
+fn whole(bytes: bytes::Bytes) -> Body {
+    Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
+}
+
+pub(crate) fn failure(
+    peer: &dyn std::fmt::Display,
+    error: &(dyn std::error::Error + 'static),
+    was_sent: bool,
+) -> Refusal {
+    let causes = || std::iter::successors(Some(error), |error| error.source());
+    let refusal = causes().find_map(|cause| cause.downcast_ref::<Refusal>()).cloned().unwrap_or_else(|| {
+        Code::UpstreamFailed
+            .because(format!("{peer}: {}", causes().map(ToString::to_string).collect::<Vec<_>>().join(": ")))
+    });
+    Refusal { may_be_seen: was_sent, ..refusal }
+}
