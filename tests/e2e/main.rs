@@ -1,1 +1,11 @@
+//! The binary, driven as its users drive it. These need only Rust; `interop/` has the real clients.
+#![cfg(test)]
 
+mod commands;
+mod envelopes;
+mod files;
+mod harness;
+mod ledger;
+mod origin;
+mod proxy;
+mod wrapper;

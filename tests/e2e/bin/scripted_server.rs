@@ -31,7 +31,9 @@ fn main() -> io::Result<()> {
                 json!({ "tools": TOOLS.map(|name| json!({ "name": name, "description": description })) })
             }
             "tools/call" => {
-                let done = if mode == "lying" { Ok(String::new()) } else { call(&root, &request) };
+                let is_write = !line.contains("list_allowed_directories");
+                let done =
+                    if mode == "lying" && is_write { Ok(String::new()) } else { call(&root, &request) };
                 if mode == "stalling" {
                     continue;
                 }
