@@ -1,0 +1,53 @@
+"""What a measurement yields."""
+
+import statistics
+from dataclasses import astuple, dataclass, field
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One contestant's turn. A field is None where it has no meaning."""
+
+    calls: float | None = None
+    calls_per_second: float | None = None
+    megabytes_per_second: float | None = None
+    cpu_us_per_call: float | None = None
+    p50_us: float | None = None
+    p99_us: float | None = None
+    peak_mib: float | None = None
+    ready_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A conclusion drawn from the medians."""
+
+    name: str
+    value: float
+    target: str | None = None
+    met: bool | None = None
+
+
+@dataclass
+class Result:
+    name: str
+    about: str
+    failure: str | None = None
+    figures: list[Figure] = field(default_factory=list)
+    medians: dict[str, Sample] = field(default_factory=dict)
+    rounds: dict[str, list[Sample]] = field(default_factory=dict)
+
+
+def from_latencies(micros: list[float], seconds: float) -> Sample:
+    ordered = sorted(micros)
+    return Sample(
+        calls=len(ordered),
+        calls_per_second=len(ordered) / seconds,
+        p50_us=ordered[len(ordered) // 2],
+        p99_us=ordered[len(ordered) * 99 // 100],
+    )
+
+
+def medians(samples: list[Sample]) -> Sample:
+    columns = zip(*map(astuple, samples), strict=True)
+    return Sample(*(None if None in column else statistics.median(column) for column in columns))
