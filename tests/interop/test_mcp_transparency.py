@@ -1,5 +1,7 @@
 """What an ordinary MCP client relies on still holds with veda in between."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from harness import eventually
 from mcp_routes import EVERY_ROUTE, STREAMABLE, TO_HTTP, allow
@@ -62,6 +64,17 @@ def test_nothing_queues_behind_a_slow_call_and_its_cancellation_arrives(rig, rou
     peer.send(message("notifications/cancelled", requestId="slow-one"))
     [notice] = eventually(lambda: rig.script.received("notifications/cancelled"))
     assert notice["params"]["requestId"] == slow["id"]
+
+
+def test_a_cancelled_call_does_not_end_in_an_http_error(rig):
+    peer = rig.connect("listen>command")
+    with ThreadPoolExecutor() as pool:
+        cancelled = pool.submit(peer.post, tool_call(1, "slow"))
+        eventually(rig.script.called)
+        peer.send(message("notifications/cancelled", requestId=1))
+        eventually(lambda: rig.script.received("notifications/cancelled"))
+        peer.http.delete(peer.url)
+        assert cancelled.result().is_success
 
 
 @every_route
