@@ -1,5 +1,6 @@
 """Loopback servers for the HTTP tests. Each is a context manager that remembers what reached it."""
 
+import asyncio
 import os
 import socket
 import socketserver
@@ -14,7 +15,7 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
 import grpc
-import websockets.sync.server
+import websockets
 from harness import program
 
 HOST = "origin.test"
@@ -246,17 +247,26 @@ class WebSocketOrigin(Running):
     """Echoes each message."""
 
     def __init__(self, pki):
-        self.paths = []
-        self.server = websockets.sync.server.serve(
-            self.echo, "127.0.0.1", 0, ssl=pki.server_context(HOST), process_request=self.note
-        )
-        self.port = self.server.socket.getsockname()[1]
-        self.serve, self.stop = self.server.serve_forever, self.server.shutdown
+        self.paths, self.context = [], pki.server_context(HOST)
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self.listener.getsockname()[1]
+        self.stopped = threading.Event()
 
     def note(self, _, request):
         self.paths.append(request.path)
 
-    def echo(self, connection):
+    async def echo(self, connection):
         with suppress(websockets.ConnectionClosed):
-            for message in connection:
-                connection.send(message)
+            async for message in connection:
+                await connection.send(message)
+
+    async def listen(self):
+        options = {"sock": self.listener, "ssl": self.context, "process_request": self.note}
+        async with websockets.serve(self.echo, **options):
+            await asyncio.to_thread(self.stopped.wait)
+
+    def serve(self):
+        asyncio.run(self.listen())
+
+    def stop(self):
+        self.stopped.set()

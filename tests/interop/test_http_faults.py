@@ -9,7 +9,7 @@ import h2.connection
 import h2.events
 import pytest
 from clients import FOLDER, as_agent, call_grpc
-from clients.sidecar import PATIENCE, Sidecar, get
+from clients.sidecar import Sidecar, get
 from harness import eventually
 from origin import (
     DENIED_HOST,
@@ -152,8 +152,7 @@ def test_websocket_over_http2_is_steered_to_http1(veda, pki):
             await_event(connection, session, h2.events.StreamReset)
 
         with sidecar.websocket(f"wss://{HOST}/http1") as websocket:
-            websocket.send("hello")
-            assert websocket.recv(PATIENCE) == "hello"
+            assert websocket.echo("hello") == "hello"
     assert server.paths == ["/http1"]
 
 

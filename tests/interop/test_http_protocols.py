@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from clients import call_grpc
-from clients.sidecar import PATIENCE, Sidecar, get, read_answer, read_head
+from clients.sidecar import Sidecar, get, read_answer, read_head
 from harness import Pki, eventually, free_port, is_listening, program
 from origin import (
     EVERYTHING,
@@ -155,11 +155,9 @@ def test_grpc_streams_in_both_directions_at_once(veda, grpc_origin):
 
 def test_websocket_carries_text_binary_pings_and_a_clean_close(veda, websocket):
     for message in ("héllo", os.urandom(MIB // 2)):
-        websocket.send(message)
-        assert websocket.recv(PATIENCE) == message
-    assert websocket.ping().wait(PATIENCE)
-    websocket.close()
-    assert websocket.close_code == 1000
+        assert websocket.echo(message) == message
+    websocket.ping()
+    assert websocket.hang_up() == 1000
     assert logged(veda, "operation", "effect") == [("http.upgrade", "irreversible")]
 
 
@@ -306,7 +304,7 @@ def test_kill_switch_cuts_an_open_tunnel(veda, greeted_tunnel):
 def test_kill_switch_cuts_an_open_websocket(veda, websocket):
     halt(veda)
     with pytest.raises(ConnectionClosedError):
-        websocket.recv(PATIENCE)
+        websocket.receive()
 
 
 @pytest.mark.parametrize(

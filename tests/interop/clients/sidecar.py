@@ -1,12 +1,14 @@
 """Clients that are pointed at a `veda serve` by hand, down to a bare socket."""
 
+import asyncio
 import socket
 import ssl
 import subprocess
+from contextlib import closing
 from http.client import HTTPResponse
 
 import requests
-import websockets.sync.client
+import websockets
 from harness import program
 from origin import HOST
 
@@ -38,7 +40,7 @@ class Sidecar:
         return ssl.create_default_context(cafile=self.ca)
 
     def websocket(self, url):
-        return websockets.sync.client.connect(url, proxy=self.url, ssl=self.context())
+        return closing(WebSocket(url, proxy=self.url, ssl=self.context()))
 
     def ask_to_connect(self, target):
         """The socket, and the head of the answer to `CONNECT target`."""
@@ -55,6 +57,36 @@ class Sidecar:
     def handshake(self, context=None, name=HOST):
         """TLS for `name`, inside a `CONNECT` to the origin."""
         return (context or self.context()).wrap_socket(self.connect(), server_hostname=name)
+
+
+class WebSocket:
+    """The asyncio client, made blocking: the threaded one can hang over TLS, with no proxy too."""
+
+    def __init__(self, url, **options):
+        self.loop = asyncio.new_event_loop()
+        self.connection = self.wait(websockets.connect(url, **options))
+
+    def wait(self, step):
+        return self.loop.run_until_complete(asyncio.wait_for(step, PATIENCE))
+
+    def echo(self, message):
+        self.wait(self.connection.send(message))
+        return self.receive()
+
+    def receive(self):
+        return self.wait(self.connection.recv())
+
+    def ping(self):
+        self.wait(self.wait(self.connection.ping()))
+
+    def hang_up(self):
+        """The code that the server answered with."""
+        self.wait(self.connection.close())
+        return self.connection.close_code
+
+    def close(self):
+        self.hang_up()
+        self.loop.close()
 
 
 def read_head(connection):

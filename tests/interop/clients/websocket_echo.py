@@ -1,11 +1,16 @@
 """websocket_echo.py URL MESSAGE: sends the message, and prints the reply."""
 
+import asyncio
 import sys
 
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
+
+
+async def main(url, message):
+    async with asyncio.timeout(10), connect(url) as connection:
+        await connection.send(message)
+        print(await connection.recv())
+
 
 if __name__ == "__main__":
-    url, message = sys.argv[1:]
-    with connect(url) as connection:
-        connection.send(message)
-        print(connection.recv(timeout=10))
+    asyncio.run(main(*sys.argv[1:]))
