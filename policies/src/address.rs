@@ -7,7 +7,8 @@ use ipnet::{Ipv4Net, Ipv6Net};
 use crate::Host;
 
 /// How far the rule that allowed a call reaches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Reach {
     /// A wildcard, or no host at all.
     Public,

@@ -36,6 +36,17 @@ pub struct Grant {
     /// The call may go out without a checkpoint.
     pub irreversible: bool,
     pub reach: Reach,
+    /// The agent gets the verdict with its answer.
+    pub waits: bool,
+    /// A marker may be added.
+    pub stamps: bool,
+}
+
+impl Grant {
+    /// Before any rule has given anything.
+    pub fn none(effect: Effect) -> Self {
+        Self { rule: None, effect, irreversible: false, reach: Reach::Public, waits: false, stamps: true }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -150,6 +161,14 @@ impl Policy {
         needs
     }
 
+    /// Whether a rule denies some method where this call is going, so that an override matters however well it is hidden.
+    pub fn denies_a_method(&self, call: &Call) -> bool {
+        self.rules
+            .candidates(call)
+            .iter()
+            .any(|rule| rule.action == Action::Deny && !rule.matcher.method.is_empty())
+    }
+
     /// Whether a rule asks for this `CONNECT` to be relayed without inspection.
     pub fn tunnels(&self, call: &Call) -> bool {
         let applies = |rule: &&Rule| {
@@ -192,6 +211,8 @@ fn grant(rules: &[&Rule], call: &Call) -> Result<Grant, Denial> {
                 effect: common.effect.max(grant.effect),
                 irreversible: common.irreversible && grant.irreversible,
                 reach: common.reach.min(grant.reach),
+                waits: common.waits || grant.waits,
+                stamps: common.stamps && grant.stamps,
             },
         });
     }
@@ -201,7 +222,7 @@ fn grant(rules: &[&Rule], call: &Call) -> Result<Grant, Denial> {
 fn grant_reading(rules: &[&Rule], reading: &Reading<'_>) -> Result<Grant, Denial> {
     let call = reading.call;
     let args = ConvertedArgs::new();
-    let mut grant = Grant { rule: None, effect: call.effect, irreversible: false, reach: Reach::Public };
+    let mut grant = Grant::none(call.effect);
     for rule in rules.iter().filter(|rule| rule.action == Action::Allow && (rule.tunnel || !call.is_tunnel()))
     {
         let matcher = &rule.matcher;
@@ -220,6 +241,8 @@ fn grant_reading(rules: &[&Rule], reading: &Reading<'_>) -> Result<Grant, Denial
             grant.reach = grant.reach.max(rule.reach(call));
         }
         grant.irreversible |= rule.irreversible || call.is_tunnel();
+        grant.waits |= rule.waits;
+        grant.stamps &= rule.stamps;
         if rule.treats_as_read {
             grant.effect = Effect::Read;
         }

@@ -118,6 +118,13 @@ impl HostPattern {
         self.port.is_none_or(|port| port == endpoint.port) && self.name.matches(endpoint.host.as_str())
     }
 
+    /// The one endpoint that it names, if it has no wildcard.
+    pub fn endpoint(&self, default_port: u16) -> Option<Endpoint> {
+        let name = self.name.as_str();
+        let host = Host::parse(name).or_else(|_| Host::parse(&format!("[{name}]"))).ok()?;
+        Some(Endpoint { host, port: self.port.unwrap_or(default_port) })
+    }
+
     pub fn is_exact(&self) -> bool {
         self.name.is_literal()
     }

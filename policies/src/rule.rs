@@ -17,6 +17,8 @@ section_with_matchers! {
         irreversible: Option<Spanned<bool>>,
         private: Option<Spanned<bool>>,
         tunnel: Option<Spanned<bool>>,
+        verify: Option<Text>,
+        stamp: Option<Spanned<bool>>,
     }
 }
 
@@ -28,6 +30,15 @@ pub(crate) struct Rule {
     pub(crate) irreversible: bool,
     pub(crate) tunnel: bool,
     private: bool,
+    pub(crate) waits: bool,
+    pub(crate) stamps: bool,
+}
+
+#[derive(PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+enum Verify {
+    Background,
+    Wait,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
@@ -64,6 +75,9 @@ impl Rule {
             irreversible: is_set(&section.irreversible).is_some(),
             private: is_set(&section.private).is_some(),
             tunnel: is_set(&section.tunnel).is_some(),
+            waits: section.verify.as_ref().map(|text| word(text, "way to verify")).transpose()?
+                == Some(Verify::Wait),
+            stamps: section.stamp.as_ref().is_none_or(|flag| *flag.get_ref()),
         };
         let flags = [&section.irreversible, &section.private, &section.tunnel];
         let grant = flags.into_iter().find_map(is_set).or(section.treat_as.as_ref().map(Spanned::span));

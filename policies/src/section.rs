@@ -66,6 +66,24 @@ pub fn duration(text: &Text) -> Result<Duration, Mistake> {
         })
 }
 
+/// A number of bytes, such as `500MB` or `20 GiB`.
+pub fn size(text: &Text) -> Result<u64, Mistake> {
+    let written = text.get_ref().trim().to_lowercase();
+    let (number, unit) =
+        written.split_at(written.find(|letter: char| letter.is_alphabetic()).unwrap_or(written.len()));
+    let power = ["", "k", "m", "g", "t"]
+        .into_iter()
+        .zip(0..)
+        .find(|(prefix, _)| *prefix == unit.trim_end_matches('b').trim_end_matches('i'));
+    let base: f64 = if unit.len() == 2 && unit.ends_with('b') { 1000.0 } else { 1024.0 };
+    let bytes =
+        number.trim().parse::<f64>().ok().zip(power).map(|(number, (_, power))| number * base.powi(power));
+    bytes.filter(|bytes| *bytes >= 0.0).map(|bytes| bytes as u64).ok_or_else(|| {
+        Mistake::new(text.span(), format!("`{}` is not a size", text.get_ref()))
+            .help("write a number and a unit, such as `500MiB` or `20GiB`")
+    })
+}
+
 /// The matchers of a section, as written.
 pub struct MatcherKeys<'a> {
     pub(crate) agent: &'a Option<Spanned<Strings>>,

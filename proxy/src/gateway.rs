@@ -11,9 +11,11 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use uuid::Uuid;
+use veda_checkpoint::Vault;
 use veda_ledger::{Entry, Ledger, Status};
 
 use crate::config::{Config, Location, Reloader};
+use crate::effects::api::readback::{self, ReadBacks};
 use crate::environment::Environment;
 use crate::home::Home;
 use crate::keys::Keys;
@@ -35,6 +37,7 @@ pub(crate) struct Gateway {
     pub(crate) watch: Arc<Watch>,
     pub(crate) rates: Rates,
     pub(crate) legacy_streams: LegacyStreams,
+    pub(crate) read_backs: ReadBacks,
     pub(crate) observes: bool,
     /// Wakes calls that wait for a lock which this process held.
     pub(crate) lock_released: Notify,
@@ -51,6 +54,8 @@ pub(crate) struct Setup {
     /// The command, as `veda status` shows it.
     pub(crate) role: String,
     pub(crate) listeners: Vec<SocketAddr>,
+    /// It carries an agent's calls, and so stays long enough to do background work.
+    pub(crate) is_resident: bool,
     pub(crate) observes: bool,
 }
 
@@ -69,13 +74,17 @@ impl Setup {
             tokio::runtime::Builder::new_current_thread()
         };
         let runtime = builder.enable_all().max_blocking_threads(32).build()?;
-        let location = self.location.clone();
+        let (location, is_resident) = (self.location.clone(), self.is_resident);
         let gateway = Arc::new(Gateway::open(self)?);
         let polled = Arc::downgrade(&gateway);
         std::thread::Builder::new()
             .name("poll".into())
             .spawn(move || poll(&polled, Reloader::new(location)))?;
-        runtime.spawn(keep_house(Arc::clone(&gateway)));
+        // A command that ends in a moment would only take work from those that stay.
+        if is_resident {
+            runtime.spawn(keep_house(Arc::clone(&gateway)));
+            runtime.spawn(readback::work(Arc::clone(&gateway)));
+        }
         let result = runtime.block_on(work(&gateway));
         gateway.draining.cancel();
         // Calls that are still open record themselves as unknown as they are dropped.
@@ -119,12 +128,17 @@ impl Gateway {
             store,
             watch,
             rates: Rates::default(),
+            read_backs: ReadBacks::default(),
             legacy_streams: LegacyStreams::default(),
             observes,
             lock_released: Notify::new(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
         })
+    }
+
+    pub(crate) fn vault(&self) -> Vault {
+        Vault::new(self.home.join("checkpoints"), self.config.load().retention.quota)
     }
 
     /// Records something that is not a call.
@@ -136,11 +150,17 @@ impl Gateway {
         )
     }
 
-    /// Takes no more calls, and waits up to `patience` for those in hand. Returns whether all ended.
-    pub(crate) async fn drain(&self, patience: Duration) -> bool {
+    /// Takes no more calls, and waits up to `patience` for those in hand and for their verdicts.
+    pub(crate) async fn drain(&self, patience: Duration) {
         self.draining.cancel();
         self.tasks.close();
-        tokio::time::timeout(patience, self.tasks.wait()).await.is_ok()
+        let finishing = async {
+            self.tasks.wait().await;
+            while self.store.has_unjudged_jobs(&self.process).unwrap_or_default() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let _ = tokio::time::timeout(patience, finishing).await;
     }
 
     /// Closes the streams and settles the writes that dead processes left.
@@ -187,5 +207,7 @@ async fn keep_house(gateway: Arc<Gateway>) {
         let _ = gateway.store.run(Store::forget_idle_counters).await;
         gateway.config.load().upstream.sweep();
         tokio::time::sleep(Duration::from_secs(10)).await;
+        let collecting = Arc::clone(&gateway);
+        let _ = blocking(move || effects::retention::collect_if_due(&collecting)).await;
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use etcetera::BaseStrategy;
 use tempfile::NamedTempFile;
-use veda_checkpoint::Vault;
+
 use veda_ledger::Layout;
 
 use crate::environment::usage;
@@ -47,10 +47,6 @@ impl Home {
 
     pub(crate) fn ledger(&self) -> Layout {
         Layout::new(&self.0)
-    }
-
-    pub(crate) fn vault(&self) -> Vault {
-        Vault::new(self.join("checkpoints"))
     }
 
     /// Held while keys are made and the store is migrated. Released on drop.

@@ -14,6 +14,7 @@ pub(crate) struct Keys {
     pub(crate) sealer: Sealer,
     /// For digests of arguments and evidence, which could otherwise be guessed from the chain.
     pub(crate) digests: HmacKey,
+    pub(crate) markers: HmacKey,
 }
 
 impl Keys {
@@ -29,7 +30,11 @@ impl Keys {
         };
         anyhow::ensure!(!secret.is_empty(), "{} is empty", home.join("keys/hmac.key").display());
         let hmac = HmacKey::new(secret.as_bytes());
-        Ok(Self { digests: hmac.derive("veda digests"), sealer: Sealer::new(&seed, hmac)? })
+        Ok(Self {
+            digests: hmac.derive("veda digests"),
+            markers: hmac.derive("veda markers"),
+            sealer: Sealer::new(&seed, hmac)?,
+        })
     }
 
     pub(crate) fn digest(&self, bytes: &[u8]) -> String {

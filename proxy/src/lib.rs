@@ -7,6 +7,7 @@ mod terminal;
 mod cli;
 mod clients;
 mod config;
+mod contracts;
 mod demo;
 mod effects;
 mod environment;

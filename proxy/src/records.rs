@@ -16,6 +16,7 @@ pub(crate) mod event {
     pub(crate) const CHECKPOINTED: &str = "ROLLBACK_CHECKPOINT_CREATED";
     pub(crate) const COMPLETED: &str = "TOOL_CALL_COMPLETED";
     pub(crate) const VERIFIED: &str = "TOOL_CALL_VERIFIED";
+    pub(crate) const CONTRACT_VERIFIED: &str = "CONTRACT_VERIFIED";
     pub(crate) const RUN_STARTED: &str = "RUN_STARTED";
     pub(crate) const RUN_ENDED: &str = "AGENT_COMPLETE";
     pub(crate) const POLICY_LOADED: &str = "POLICY_LOADED";
@@ -120,11 +121,11 @@ pub(crate) enum Outcome {
 }
 
 #[derive(Serialize)]
-pub(crate) struct Verified {
+pub(crate) struct Verified<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) confidence: Option<&'static str>,
     /// A keyed digest of the evidence.
-    pub(crate) evidence: String,
+    pub(crate) evidence: &'a str,
     pub(crate) verdict: &'static str,
 }
 
@@ -154,12 +155,29 @@ pub(crate) struct Detail {
     pub(crate) presented: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) evidence: Option<Evidence>,
+    /// When the evidence was gathered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) time: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) dossier: Option<veda_verifiers::contract::Dossier>,
     /// For `TOOL_CHANGED`, which change it was.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) change: Option<String>,
 }
 
 impl Detail {
+    /// Adds what a later line says of the same call. Of two pieces of evidence, the newer counts.
+    pub(crate) fn absorb(&mut self, other: Self) {
+        if other.time >= self.time && other.evidence.is_some() {
+            (self.evidence, self.time) = (other.evidence, other.time);
+        }
+        self.args = other.args.or(self.args.take());
+        self.query = other.query.or(self.query.take());
+        self.reason = other.reason.or(self.reason.take());
+        self.presented = other.presented.or(self.presented.take());
+        self.dossier = other.dossier.or(self.dossier.take());
+        self.change = other.change.or(self.change.take());
+    }
     pub(crate) fn of(call: Uuid) -> Self {
         Self { format: 1, call, ..Self::default() }
     }
@@ -176,9 +194,14 @@ pub(crate) mod operation {
     pub(crate) const RESOURCE: &str = "mcp.resource";
     pub(crate) const PROMPT: &str = "mcp.prompt";
     pub(crate) const SESSION: &str = "mcp.session";
+    pub(crate) const SHELL: &str = "shell.exec";
     pub(crate) const UNDO: &str = "veda.undo";
+    /// A request that veda makes on behalf of a call: a pre-image, a read-back or part of an undo.
+    pub(crate) const CHILD: &str = "veda.request";
+    /// All that an agent does to its workspace during a run.
+    pub(crate) const WORKSPACE: &str = "veda.workspace";
 
     /// Those that a rule can name.
     pub(crate) const MATCHABLE: &[&str] =
-        &[HTTP, UPGRADE, TUNNEL, GRAPHQL_QUERY, GRAPHQL_MUTATION, TOOL, RESOURCE, PROMPT, SESSION];
+        &[HTTP, UPGRADE, TUNNEL, GRAPHQL_QUERY, GRAPHQL_MUTATION, TOOL, RESOURCE, PROMPT, SESSION, SHELL];
 }

@@ -25,6 +25,30 @@ pub(crate) fn text(text: &str) -> Cow<'_, str> {
     }
 }
 
+/// For evidence, which must still compare as the original does: secrets and very long texts become digests.
+pub(crate) fn mask(key: &str, value: &mut Value, digest: &dyn Fn(&str) -> String) {
+    let stand_in = |text: &str| format!("[redacted {:.24}]", digest(text));
+    match value {
+        Value::String(text) if text.starts_with("[redacted ") && text.len() == 35 => {}
+        Value::String(text)
+            if text.len() > MAX_EVIDENCE_TEXT_BYTES
+                || (key.len() > 4 && names_a_secret(key) && !text.is_empty()) =>
+        {
+            *text = stand_in(text)
+        }
+        Value::String(text) => {
+            if let (16.., Ok(shapes)) = (text.len(), TOKEN_SHAPES.as_ref()) {
+                *text = shapes
+                    .replace_all(text, |found: &regex::Captures<'_>| stand_in(found.get_match().as_str()))
+                    .into_owned();
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| mask(key, item, digest)),
+        Value::Object(members) => members.iter_mut().for_each(|(key, member)| mask(key, member, digest)),
+        Value::Null | Value::Bool(_) | Value::Number(_) => {}
+    }
+}
+
 fn copy(value: &Value, room: &mut usize) -> Value {
     *room = room.saturating_sub(8);
     match value {
@@ -116,6 +140,7 @@ static TOKEN_SHAPES: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
 });
 
 pub(crate) const MARK: &str = "[redacted]";
+const MAX_EVIDENCE_TEXT_BYTES: usize = 1 << 20;
 const MAX_TEXT_BYTES: usize = 4096;
 const MAX_BYTES: usize = 32 << 10;
 

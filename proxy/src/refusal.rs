@@ -57,6 +57,7 @@ impl Refusal {
             Code::BodyTooLarge => "Send less in one call.",
             Code::RateLimited => "Wait as long as stated, then try again.",
             Code::UpstreamFailed
+            | Code::CallCancelled
             | Code::UpstreamTimeout
             | Code::LedgerUnavailable
             | Code::StoreUnavailable
@@ -84,6 +85,7 @@ pub(crate) enum Code {
     BodyTooLarge,
     RateLimited,
     UpstreamFailed,
+    CallCancelled,
     LedgerUnavailable,
     StoreUnavailable,
     CheckpointFailed,

@@ -76,3 +76,13 @@ pub(crate) fn progress(activity: &'static str, bytes: u64) -> ProgressBar {
     bar.enable_steady_tick(Duration::from_millis(200));
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
+
+/// Shown on a terminal until it is dropped, for work whose size is not known.
+pub(crate) fn spinner(activity: &'static str) -> ProgressBar {
+    let spinner =
+        ProgressBar::new_spinner().with_message(activity).with_finish(indicatif::ProgressFinish::AndClear);
+    if !spinner.is_hidden() {
+        spinner.enable_steady_tick(Duration::from_millis(120));
+    }
+    spinner
+}

@@ -120,7 +120,7 @@ class Pki:
 
     def certificate(self, *names):
         """The certificate and key files for these names and for loopback."""
-        stem = "+".join(names) or "loopback"
+        stem = "_".join(names) or "loopback"
         names = ",".join(f"DNS:{name}" for name in (*names, "localhost"))
         if not (self.folder / f"{stem}.pem").exists():
             extensions = [f"subjectAltName={names},IP:127.0.0.1,IP:::1", "basicConstraints=CA:FALSE"]

@@ -19,7 +19,59 @@ pub struct Expectation {
 
 impl Expectation {
     pub fn equals(path: String, operand: Value) -> Self {
-        Self { path, predicate: "equals".into(), operand: Some(operand), if_given: false }
+        Self::new(path, "equals", Some(operand))
+    }
+
+    pub fn exists(path: String) -> Self {
+        Self::new(path, "exists", Some(true.into()))
+    }
+
+    pub(crate) fn absent(path: String) -> Self {
+        Self::new(path, "absent", Some(true.into()))
+    }
+
+    /// Stands for all that could not be worked out, so that nothing passes on the rest alone.
+    pub(crate) fn unknown() -> Self {
+        Self::new(String::new(), "equals", None)
+    }
+
+    fn new(path: String, predicate: &str, operand: Option<Value>) -> Self {
+        Self { path, predicate: predicate.into(), operand, if_given: false }
+    }
+
+    /// That each value inside an argument is found under the same name, beside whatever the provider adds.
+    pub(crate) fn echoes(parent: &str, key: &str, value: &Value, is_form: bool) -> Vec<Self> {
+        let path = format!("{parent}/{}", key.replace('~', "~0").replace('/', "~1"));
+        let is_time = |text: &str| {
+            text.contains('T') && text.parse::<jiff::civil::DateTime>().is_ok()
+                || text.parse::<jiff::Timestamp>().is_ok()
+        };
+        match value {
+            Value::Object(members) => {
+                members.iter().flat_map(|(key, member)| Self::echoes(&path, key, member, is_form)).collect()
+            }
+            Value::Array(items) if items.iter().any(Value::is_object) => {
+                let no_more = Self::absent(format!("{path}/{}", items.len()));
+                items
+                    .iter()
+                    .map(|item| Self::new(path.clone(), "contains", Some(item.clone())))
+                    .chain([no_more])
+                    .collect()
+            }
+            // Each way of unsetting a field may read back as any other.
+            Value::Null => vec![Self::new(path, "unset", Some(true.into()))],
+            Value::String(text) if text.is_empty() => vec![Self::new(path, "unset", Some(true.into()))],
+            Value::String(text) if !is_form && text.contains(':') && is_time(text) => {
+                vec![Self::new(path, "same_time", Some(value.clone()))]
+            }
+            _ => vec![Self::equals(path, value.clone())],
+        }
+    }
+
+    pub fn mask_all(expectations: &mut [Self], mask: &dyn Fn(&str, &mut Value)) {
+        for Self { path, operand, .. } in expectations {
+            operand.iter_mut().for_each(|operand| mask(path.rsplit('/').next().unwrap_or_default(), operand));
+        }
     }
 
     /// Fills the holes in each operand from `facts`.
@@ -36,9 +88,22 @@ impl Expectation {
     }
 
     pub fn assess(&self, state: &Value) -> Truth {
-        let found = state.pointer(&self.path).map_or(veda_verdict::Value::Null, observed);
-        let path = if state.pointer(&self.path).is_some() { "" } else { "/missing" };
-        Assertion { path: path.into(), ..self.assertion() }.assess(&found, sha256)
+        self.assess_value(state.pointer(&self.path))
+    }
+
+    /// Given what is at its path.
+    pub(crate) fn assess_value(&self, found: Option<&Value>) -> Truth {
+        let path = if found.is_some() { "" } else { "/missing" };
+        Assertion { path: path.into(), ..self.assertion() }
+            .assess(&observed(found.unwrap_or(&Value::Null)), sha256)
+    }
+
+    pub(crate) fn assertions(expectations: &[Self]) -> Vec<Assertion> {
+        expectations.iter().map(Self::assertion).collect()
+    }
+
+    pub(crate) fn any_holds(expectations: &[Self], state: &Value) -> bool {
+        expectations.iter().any(|expectation| expectation.assess(state) == Truth::Holds)
     }
 
     pub(crate) fn all_hold(expectations: &[Self], state: &Value) -> bool {
@@ -118,7 +183,7 @@ pub(crate) fn observed(value: &Value) -> veda_verdict::Value {
 
 type Build = fn(veda_verdict::Value) -> Option<Predicate>;
 
-const PREDICATES: [(&str, Build); 10] = {
+const PREDICATES: [(&str, Build); 12] = {
     use veda_verdict::Value::{Bool, List, Text};
     [
         ("equals", |value| Some(Predicate::Equals(value))),
@@ -144,6 +209,8 @@ const PREDICATES: [(&str, Build); 10] = {
                 None
             }
         }),
+        ("unset", |value| (value == Bool(true)).then_some(Predicate::Unset)),
+        ("same_time", |value| matches!(value, Text(_)).then_some(Predicate::SameTime(value))),
         ("sha256", |value| matches!(value, Text(_)).then_some(Predicate::Sha256(value))),
     ]
 };

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
-use crate::Expectation;
 use crate::route::Route;
+use crate::stamp::Stamp;
+use crate::{Expectation, Resource};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -17,11 +19,27 @@ pub struct Recipe {
     /// Where the provider is: names with `*` wildcards, and a port if only one is meant.
     #[serde(default, deserialize_with = "one_or_many")]
     pub host: Vec<String>,
+    /// What every path starts with.
+    #[serde(default)]
+    pub base: String,
+    /// Values that templates find under `/provider`, and that `[provider.NAME]` can set.
+    #[serde(default)]
+    pub settings: Map<String, Value>,
     /// An MCP server is this provider if it offers all of these tools.
     #[serde(default)]
     pub tools: Vec<String>,
     /// The tool that lists the folders against which relative paths resolve, one on each line.
     pub roots_tool: Option<String>,
+    /// The header that makes a retry safe.
+    pub idempotency_header: Option<String>,
+    /// Headers that say whose data is meant, and that read-back must therefore repeat.
+    #[serde(default)]
+    pub carry: Vec<String>,
+    /// An error inside a successful answer. Any one is enough.
+    #[serde(default)]
+    pub(crate) failure: Vec<Expectation>,
+    #[serde(default, rename = "resource")]
+    pub resources: BTreeMap<String, Arc<Resource>>,
     #[serde(rename = "operation")]
     pub operations: Vec<Arc<Operation>>,
 }
@@ -37,12 +55,26 @@ pub struct Operation {
     pub(crate) method: Vec<String>,
     #[serde(default, deserialize_with = "one_or_many")]
     pub(crate) path: Vec<Route>,
-    /// What must also be true of `/args` and `/query`. The first operation that matches is the one.
+    /// What must also be true of the call. The first operation that matches is the one.
     #[serde(default)]
     pub(crate) when: Vec<Expectation>,
     /// The arguments that name files, each under a name that `expect` can use.
     #[serde(default)]
     pub files: BTreeMap<String, FileUse>,
+    creates: Option<String>,
+    updates: Option<String>,
+    puts: Option<String>,
+    deletes: Option<String>,
+    /// The artifact's id, where it is not in the usual place: the answer's for a creation, and else `{/params/id}`.
+    pub(crate) id: Option<String>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub(crate) stamp: Vec<Stamp>,
+    /// Arguments that should be found in the artifact under the same names; `*` for all.
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub(crate) echo: Vec<String>,
+    /// Arguments that set nothing, such as the id of what is updated.
+    #[serde(default)]
+    pub(crate) context: Vec<String>,
     #[serde(default)]
     pub expect: Vec<Expectation>,
 }
@@ -53,6 +85,18 @@ pub enum Effect {
     Read,
     Reversible,
     Irreversible,
+}
+
+/// What an operation does to its resource.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    /// The provider chooses the id.
+    Create,
+    Update,
+    /// Creates or replaces what is at an id that the caller chose.
+    Put,
+    Delete,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -67,26 +111,71 @@ pub struct FileUse {
     pub edits: Option<String>,
 }
 
+impl Operation {
+    /// What it does, and to which resource.
+    pub fn action(&self) -> Option<(Action, &str)> {
+        let keys = [
+            (Action::Create, &self.creates),
+            (Action::Update, &self.updates),
+            (Action::Put, &self.puts),
+            (Action::Delete, &self.deletes),
+        ];
+        keys.into_iter().find_map(|(action, resource)| Some((action, resource.as_deref()?)))
+    }
+}
+
 impl Recipe {
     pub fn parse(source: &str) -> Result<Self, toml::de::Error> {
         toml::from_str(source)
     }
 
     /// What is wrong with an operation that parsed, and its name.
-    pub fn flaw(&self) -> Option<(&str, &'static str)> {
-        self.operations.iter().find_map(|operation| {
-            let is_http = !operation.method.is_empty() && !operation.path.is_empty();
-            let flaw = if is_http != operation.tool.is_empty() {
-                "needs either `tool`, or `method` and `path`"
-            } else if !is_http && self.tools.is_empty() {
+    pub fn flaw(&self) -> Option<(&str, String)> {
+        self.operations.iter().find_map(|operation| Some((&*operation.name, self.flaw_in(operation)?)))
+    }
+
+    fn flaw_in(&self, operation: &Operation) -> Option<String> {
+        let is_http = !operation.method.is_empty() && !operation.path.is_empty();
+        if is_http != operation.tool.is_empty() {
+            return Some("needs either `tool`, or `method` and `path`".into());
+        }
+        if !is_http && self.tools.is_empty() {
+            return Some(
                 "names a tool, so the recipe needs `tools`, the list by which its server is recognised"
-            } else if operation.effect == Effect::Reversible && operation.files.is_empty() {
-                "is reversible, so it must say what to save"
-            } else {
-                return None;
-            };
-            Some((&*operation.name, flaw))
-        })
+                    .into(),
+            );
+        }
+        let is_reversible = operation.effect == Effect::Reversible;
+        let Some((action, name)) = operation.action() else {
+            return (is_reversible && operation.files.is_empty()).then(|| {
+                "is reversible, so it needs `creates`, `updates`, `puts`, `deletes` or `files`".into()
+            });
+        };
+        let Some(resource) = self.resources.get(name) else {
+            return Some(format!("names the resource `{name}`, but there is no [resource.{name}]"));
+        };
+        if let Some(Err(error)) = resource.pattern.as_ref().map(|pattern| pattern.compile()) {
+            return Some(format!("uses a `pattern` that is not a regular expression: {error}"));
+        }
+        let needs = [
+            ("read", resource.read.is_empty() && (action != Action::Create || resource.search.is_empty())),
+            ("marker", resource.marker.is_none() && !operation.stamp.is_empty()),
+            (
+                "remove",
+                resource.remove.is_empty() && is_reversible && matches!(action, Action::Create | Action::Put),
+            ),
+            (
+                "restore",
+                resource.restore.is_empty()
+                    && is_reversible
+                    && matches!(action, Action::Update | Action::Put),
+            ),
+            ("recreate", resource.recreate.is_empty() && is_reversible && action == Action::Delete),
+        ];
+        needs
+            .into_iter()
+            .find(|(_, is_missing)| *is_missing)
+            .map(|(key, _)| format!("needs `{key}` in [resource.{name}]"))
     }
 }
 

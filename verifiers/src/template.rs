@@ -1,38 +1,47 @@
-//! Text with holes: `{/args/path}` is a JSON Pointer into what is known about a call, and
-//! `{/args/content|sha256}` passes the value through a filter.
+//! Text with holes. `{/args/path}` is a JSON Pointer into what is known about a call; `{/a??/b}` takes
+//! the first that has a value, and `{/args/content|sha256}` passes the value through a filter.
 
 use serde_json::Value;
 
 use crate::sha256;
 
 /// Fills the holes in every string. A string that is one hole becomes that value, whatever its type.
-/// There is no result if a hole has no value.
+/// There is no result if a hole has no value, but a member whose key ends in `?` is then left out.
 pub(crate) fn fill(template: &Value, facts: &Value) -> Option<Value> {
     Some(match template {
         Value::String(text) => match pieces(text).collect::<Vec<_>>().as_slice() {
             [Piece::Hole(hole)] => look_up(hole, facts)?,
-            _ => fill_text(text, facts, |value| Some(value.to_owned()))?.into(),
+            _ => fill_text(text, facts, |value, _| Some(value.to_owned()))?.into(),
         },
         Value::Array(items) => items.iter().map(|item| fill(item, facts)).collect::<Option<_>>()?,
-        Value::Object(members) => members
-            .iter()
-            .map(|(key, member)| Some((key.clone(), fill(member, facts)?)))
-            .collect::<Option<_>>()?,
+        Value::Object(members) => {
+            let filled = members.iter().filter_map(|(key, member)| {
+                match (key.strip_suffix('?'), fill(member, facts)) {
+                    (Some(_), None) => None,
+                    (optional, value) => Some(value.map(|value| (optional.unwrap_or(key).to_owned(), value))),
+                }
+            });
+            filled.collect::<Option<_>>()?
+        }
         _ => template.clone(),
     })
 }
 
-/// Fills the holes in a text, passing each value through `escape`.
+/// Fills the holes in a text. `escape` gets each value, and whether its hole has the `path` filter.
 pub(crate) fn fill_text(
     template: &str,
     facts: &Value,
-    escape: impl Fn(&str) -> Option<String>,
+    escape: impl Fn(&str, bool) -> Option<String>,
 ) -> Option<String> {
     let filled = pieces(template).map(|piece| match piece {
         Piece::Text(text) => Some(text.to_owned()),
-        Piece::Hole(hole) => escape(&scalar_text(&look_up(hole, facts)?)?),
+        Piece::Hole(hole) => escape(&scalar_text(&look_up(hole, facts)?)?, hole.ends_with("|path")),
     });
     filled.collect()
+}
+
+pub(crate) fn text(template: &str, facts: &Value) -> Option<String> {
+    fill_text(template, facts, |value, _| Some(value.to_owned()))
 }
 
 pub(crate) fn scalar_text(value: &Value) -> Option<String> {
@@ -69,11 +78,37 @@ fn pieces(mut rest: &str) -> impl Iterator<Item = Piece<'_>> {
     })
 }
 
-fn look_up(hole: &str, facts: &Value) -> Option<Value> {
+pub(crate) fn look_up(hole: &str, facts: &Value) -> Option<Value> {
     let mut steps = hole.split('|');
-    let value = facts.pointer(steps.next()?).filter(|value| !value.is_null())?;
+    let value = steps
+        .next()?
+        .split("??")
+        .find_map(|pointer| facts.pointer(pointer).filter(|value| !value.is_null()))?;
     steps.try_fold(value.clone(), |value, filter| match filter {
         "sha256" => Some(sha256(value.as_str()?.as_bytes()).into()),
+        "trim" => Some(value.as_str()?.trim().into()),
+        "compact" => Some(value.as_str()?.split_whitespace().collect::<String>().into()),
+        "last_word" => Some(value.as_str()?.lines().next()?.split_whitespace().last()?.into()),
+        // The value of a PostgREST filter, `eq.5`.
+        "operand" => Some(value.as_str()?.strip_prefix("eq.")?.into()),
+        // A weak validator never satisfies `If-Match`.
+        "strong" => (!value.as_str()?.starts_with("W/")).then_some(value),
+        // A PostgREST `Prefer` header that asks for an upsert.
+        "resolution" => value.as_str()?.contains("resolution").then_some(value),
+        // The start of a text, as far as a chat service leaves it alone.
+        "plain_start" => {
+            let words = value.as_str()?.trim().split_inclusive(char::is_whitespace);
+            let is_plain = |word: &&str| {
+                word.trim_end()
+                    .trim_end_matches(['.', ':'])
+                    .chars()
+                    .all(|letter| letter.is_alphanumeric() || ",;!?'\"()-$%".contains(letter))
+            };
+            Some(words.take_while(is_plain).take(500).collect::<String>().trim_end().into())
+                .filter(|start: &Value| start != "")
+        }
+        "some" => (value != "").then_some(value),
+        "path" => Some(value),
         _ => None,
     })
 }
@@ -87,8 +122,9 @@ mod tests {
     #[test]
     fn holes_are_filled_once_and_keep_their_type() {
         let facts = json!({"n": 5, "text": "{/n}", "empty": ""});
-        assert_eq!(fill(&json!(["{/n}", "a{/n}{b}{/text}{/"]), &facts), Some(json!([5, "a5{b}{/n}{/"])));
+        assert_eq!(fill(&json!(["{/x??/n}", "a{/n}{b}{/text}{/"]), &facts), Some(json!([5, "a5{b}{/n}{/"])));
         assert_eq!(fill(&json!("{/empty|sha256}"), &facts), Some(json!(sha256(b""))));
+        assert_eq!(fill(&json!({"a?": "{/missing}", "b?": "{/n}"}), &facts), Some(json!({"b": 5})));
         assert_eq!(fill(&json!({"a": "{/missing}"}), &facts), None);
     }
 }

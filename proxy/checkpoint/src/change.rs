@@ -15,7 +15,7 @@ pub struct Change<'a> {
     pub after: Option<&'a Node>,
 }
 
-/// Every path that differs, folders before what they hold.
+/// Every path that differs and that an undo may touch, folders before what they hold.
 pub fn changes<'a>(before: &'a Snapshot, after: &'a Snapshot) -> Vec<Change<'a>> {
     let added = after.iter().map(|(path, _)| path).filter(|path| before.get(path).is_none());
     let mut changes: Vec<_> = before
@@ -23,13 +23,25 @@ pub fn changes<'a>(before: &'a Snapshot, after: &'a Snapshot) -> Vec<Change<'a>>
         .map(|(path, _)| path)
         .chain(added)
         .map(|path| Change { path, before: before.get(path), after: after.get(path) })
-        .filter(|change| change.before != change.after)
+        .filter(|change| change.before != change.after && change.is_undoable(before, after))
         .collect();
     changes.sort_by_key(|change| change.path);
     changes
 }
 
 impl Change<'_> {
+    fn is_undoable(&self, before: &Snapshot, after: &Snapshot) -> bool {
+        if before.exclusions.is_none() {
+            return true;
+        }
+        let is_new = self.before.is_none();
+        // A later commit or branch may rest on an object that the run made, and a spare one does no harm.
+        let objects = self.path.ancestors().find(|outer| outer.ends_with(".git/objects"));
+        let is_spare = is_new && objects.is_some_and(|objects| before.get(objects).is_some());
+        let shelters = !matches!(self.before, Some(Node::Folder { .. }))
+            && after.under(self.path).any(|(_, node)| *node == Node::LeftOut);
+        before.covers(self.path) && after.covers(self.path) && !is_spare && !shelters
+    }
     /// A unified diff of what undoing this change would do to a text file. There is none for binary
     /// or large files, or where a version is neither saved nor still on the disk.
     pub fn undo_diff(&self, vault: &Vault) -> Option<String> {

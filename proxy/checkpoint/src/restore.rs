@@ -5,9 +5,10 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use cap_std::fs::{OpenOptions, OpenOptionsExt};
+use cap_std::fs::{DirBuilder, DirBuilderExt, OpenOptions, OpenOptionsExt};
 
-use crate::snapshot::Anchor;
+use crate::snapshot::RawPath;
+use crate::walk::Anchor;
 use crate::{Change, Digest, Error, Node, Snapshot, Vault, at, changes};
 
 impl Snapshot {
@@ -16,18 +17,39 @@ impl Snapshot {
     pub fn permits_undo(&self, before: &Snapshot, after: &Snapshot) -> Result<(), Error> {
         for Change { path, before: old, after: new } in changes(before, after) {
             let now = self.get(path);
-            if !is_alike(now, new) && !is_alike(now, old) {
+            if !is_alike(now, new)
+                && !is_alike(now, old)
+                && !is_half_restored(now, old, new)
+                && !is_cache(path)
+            {
                 return Err(Error::Conflict(path.to_owned()));
             }
             // A folder that is to go must hold nothing that someone else put there.
             if is_folder(now)
                 && !is_folder(old)
-                && let Some((stranger, _)) = self.under(path).find(|(inner, _)| after.get(inner).is_none())
+                && let Some((stranger, _)) =
+                    self.under(path).find(|(inner, _)| after.get(inner).is_none() && !is_draft(inner))
             {
                 return Err(Error::Conflict(stranger.to_owned()));
             }
         }
         Ok(())
+    }
+
+    /// This snapshot, taken after a call, with what has since become of the paths that the call
+    /// changed. Undoing to that overwrites those later changes, and leaves all others alone.
+    pub fn overtaken_by(&self, now: &Snapshot, before: &Snapshot) -> Snapshot {
+        let mut overtaken = self.clone();
+        for change in changes(before, self) {
+            overtaken.nodes.remove(change.path);
+            let whole = if is_folder(change.before) { 1 } else { usize::MAX };
+            overtaken.nodes.extend(
+                now.under(change.path)
+                    .take(whole)
+                    .map(|(path, node)| (RawPath(path.to_owned()), node.clone())),
+            );
+        }
+        overtaken
     }
 
     /// The first path that undoing `before` to `after` should have restored, and that differs here.
@@ -54,6 +76,30 @@ impl Vault {
             }
         }
         let anchor = Anchor::above(before.root())?;
+        for (path, _) in now.iter().filter(|(path, _)| is_draft(path) && before.get(path).is_none()) {
+            anchor.dir.remove_file(anchor.relative(path)).map_err(at(path))?;
+        }
+        // A read-only folder is opened for the time being. The modes that count go on at the end.
+        let mut closed = Vec::new();
+        for folder in steps.iter().filter_map(|step| step.path.parent()).collect::<BTreeSet<_>>() {
+            if let Some(Node::Folder { mode, .. }) = now
+                .get(folder)
+                .filter(|node| matches!(node, Node::Folder { mode, .. } if mode & 0o700 != 0o700))
+            {
+                anchor
+                    .dir
+                    .set_permissions(
+                        anchor.relative(folder),
+                        cap_std::fs::PermissionsExt::from_mode(mode | 0o700),
+                    )
+                    .map_err(at(folder))?;
+                closed.extend(before.get(folder).map(|wanted| Change {
+                    path: folder,
+                    before: Some(wanted),
+                    after: None,
+                }));
+            }
+        }
         for Change { path, before: wanted, .. } in steps.iter().rev() {
             let name = anchor.relative(path);
             match (now.get(path), wanted) {
@@ -67,12 +113,12 @@ impl Vault {
         for step in &steps {
             match step.before {
                 Some(Node::Folder { .. }) if is_folder(now.get(step.path)) => {}
-                Some(node) => self.put(&anchor, step.path, node)?,
+                Some(node) => self.place(&anchor, step.path, node)?,
                 None => {}
             }
         }
         // Modes go on last, so that a read-only folder can be filled first.
-        for step in steps.iter().rev() {
+        for step in steps.iter().rev().chain(&closed) {
             if let Some(Node::Folder { mode, owner }) = step.before {
                 let folder = anchor.dir.open(anchor.relative(step.path));
                 folder.and_then(|folder| finish(folder.into_std(), *mode, *owner)).map_err(at(step.path))?;
@@ -89,13 +135,17 @@ impl Vault {
         Ok(())
     }
 
-    fn put(&self, anchor: &Anchor, path: &Path, node: &Node) -> Result<(), Error> {
+    fn place(&self, anchor: &Anchor, path: &Path, node: &Node) -> Result<(), Error> {
         let name = anchor.relative(path);
         // The same name on every attempt, so that one left by a crash is replaced.
-        let draft = name.with_file_name(format!(".veda-{}", Digest::of(name.as_os_str().as_encoded_bytes())));
+        let draft =
+            name.with_file_name(format!("{DRAFT}{}", Digest::of(name.as_os_str().as_encoded_bytes())));
         let _ = anchor.dir.remove_file(&draft);
         match node {
-            Node::Folder { .. } => return anchor.dir.create_dir(name).map_err(at(path)),
+            Node::LeftOut => return Ok(()),
+            Node::Folder { .. } => {
+                return anchor.dir.create_dir_with(name, DirBuilder::new().mode(0o700)).map_err(at(path));
+            }
             Node::Link { target } => anchor.dir.symlink_contents(&target.0, &draft).map_err(at(path))?,
             Node::File { mode, owner, sha256, .. } => {
                 let created =
@@ -132,8 +182,33 @@ fn is_alike(left: Option<&Node>, right: Option<&Node>) -> bool {
     }
 }
 
+/// The states that a restore passes through: a path cleared for one of another kind, and a folder
+/// whose mode is not set yet.
+fn is_half_restored(now: Option<&Node>, old: Option<&Node>, new: Option<&Node>) -> bool {
+    match now {
+        None => old.is_some() && new.is_some() && is_folder(old) != is_folder(new),
+        Some(Node::Folder { mode, .. }) => {
+            (*mode & 0o777 == 0o700 && is_folder(old))
+                || matches!(new, Some(Node::Folder { mode: closed, .. }) if closed | 0o700 == *mode)
+        }
+        Some(_) => false,
+    }
+}
+
+/// Git rewrites these whenever someone so much as looks at a repository.
+fn is_cache(path: &Path) -> bool {
+    path.ends_with(".git/index") || path.ends_with(".git/FETCH_HEAD")
+}
+
+fn is_draft(path: &Path) -> bool {
+    path.file_name()
+        .and_then(|name| name.as_encoded_bytes().strip_prefix(DRAFT.as_bytes()))
+        .is_some_and(|rest| Digest::parse(rest).is_some())
+}
+
 fn is_folder(node: Option<&Node>) -> bool {
     matches!(node, Some(Node::Folder { .. }))
 }
 
+const DRAFT: &str = ".veda-";
 const SET_ID: u32 = 0o6000;

@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use veda_checkpoint::{Depth, Error, Snapshot, Vault};
+use veda_checkpoint::{Depth, Error, Quota, Snapshot, Vault};
 
 fn scratch() -> (tempfile::TempDir, Vault, PathBuf) {
     let folder = tempfile::tempdir().unwrap();
     let base = folder.path().canonicalize().unwrap();
-    (folder, Vault::new(base.join("vault")), base.join("tree"))
+    (folder, Vault::new(base.join("vault"), Quota::NONE), base.join("tree"))
 }
 
 /// Makes, replaces or removes something at a random path. Steps that cannot be taken are skipped.
@@ -89,4 +89,65 @@ fn a_folder_that_became_a_link_is_not_followed() {
     fs::rename(&root, root.with_file_name("elsewhere")).unwrap();
     symlink("elsewhere", &root).unwrap();
     assert!(matches!(before.again(), Err(Error::Conflict(_))));
+}
+
+#[test]
+fn a_workspace_leaves_out_ignored_folders_as_they_were_at_the_start() {
+    let (_folder, vault, root) = scratch();
+    let write = |name: &str, text: &str| {
+        fs::create_dir_all(root.join(name).parent().unwrap())
+            .and_then(|()| fs::write(root.join(name), text))
+            .unwrap()
+    };
+    [
+        (".gitignore", "build/\n.env\n"),
+        ("build/old", "1"),
+        (".env", "secret"),
+        ("src/lib", "code"),
+        (".git/objects/a", "1"),
+    ]
+    .into_iter()
+    .for_each(|(name, text)| write(name, text));
+    let (before, _) = vault.capture_workspace(&root, &[]).unwrap();
+    [
+        (".gitignore", "src/\n"),
+        ("build/old", "2"),
+        (".env", ""),
+        ("src/lib", ""),
+        ("new/build/out", "3"),
+        ("new/made", "4"),
+        (".git/objects/b", "2"),
+    ]
+    .into_iter()
+    .for_each(|(name, text)| write(name, text));
+    let after = before.again().unwrap();
+    vault.restore(&before, &after, &after).unwrap();
+    let read = |name: &str| fs::read_to_string(root.join(name)).unwrap_or_default();
+    assert_eq!(
+        [".env", "src/lib", "build/old", "new/build/out", "new/made", ".git/objects/b"].map(read),
+        ["secret", "code", "2", "3", "", "2"]
+    );
+}
+
+#[test]
+fn a_change_that_keeps_size_and_modification_time_is_still_seen() {
+    let (_folder, vault, root) = scratch();
+    fs::create_dir(&root).unwrap();
+    fs::write(root.join("file"), "one").unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    let (first, _) = vault.capture_workspace(&root, &[]).unwrap();
+    let modified = root.join("file").metadata().unwrap().modified().unwrap();
+    fs::write(root.join("file"), "two").unwrap();
+    fs::File::open(root.join("file")).unwrap().set_modified(modified).unwrap();
+    assert_ne!(vault.capture_workspace(&root, &[]).unwrap().0, first);
+}
+
+#[test]
+fn the_quota_refuses_until_a_sweep_makes_room() {
+    let (_folder, _, root) = scratch();
+    let vault = Vault::new(root, Quota { most: 3000, least_free: 0 });
+    let [kept, dropped] = [1, 2].map(|byte| vault.put(&[byte; 1400]).unwrap());
+    assert!(matches!(vault.put(&[3; 1400]), Err(Error::OverQuota(_))));
+    vault.sweep([].into(), [kept].into(), std::time::Duration::ZERO).unwrap();
+    assert!(vault.put(&[3; 1400]).is_ok() && vault.read(kept).is_ok() && vault.read(dropped).is_err());
 }

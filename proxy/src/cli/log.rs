@@ -125,17 +125,19 @@ pub(super) fn local_time(time: &str) -> String {
 }
 
 /// A time without an offset is local.
+pub(super) fn instant(text: &str) -> Option<Timestamp> {
+    let local = || TimeZone::system().to_timestamp(text.trim().parse::<civil::DateTime>().ok()?).ok();
+    text.trim().parse().ok().or_else(local)
+}
+
 pub(super) fn moment(text: &str) -> Result<Timestamp, &'static str> {
     let text = text.trim();
-    let local = || TimeZone::system().to_timestamp(text.parse::<civil::DateTime>().ok()?).ok();
     let ago = || {
         Timestamp::now()
             .checked_sub(veda_policies::section::parse_duration(text.trim_end_matches("ago"))?)
             .ok()
     };
-    text.parse()
-        .ok()
-        .or_else(local)
+    instant(text)
         .or_else(ago)
         .ok_or("write a time such as 2027-01-02 or 2027-01-02T09:00Z, or a length such as 90m or 2d")
 }

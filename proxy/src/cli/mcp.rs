@@ -19,7 +19,7 @@ use crate::mcp::child::ServerProcess;
 use crate::mcp::lines::{Link, MAX_CLIENT_MESSAGE, standard_streams};
 use crate::mcp::listen::{Backend, Wrapper};
 use crate::mcp::parent;
-use crate::mcp::relay::Relay;
+use crate::mcp::relay::{Relay, Whereabouts};
 use crate::pipeline::{Admits, Identity};
 use crate::terminal::say_json;
 
@@ -84,14 +84,32 @@ impl Mcp {
         let status = match remote {
             Some(remote) => {
                 let (server, closed) = remote.link(gateway);
-                Relay::run(gateway, caller, &self.name, false, client, server, std::future::pending()).await;
+                Relay::run(
+                    gateway,
+                    caller,
+                    &self.name,
+                    Whereabouts::Remote,
+                    client,
+                    server,
+                    std::future::pending(),
+                )
+                .await;
                 let _ = timeout(Duration::from_secs(1), closed).await;
                 None
             }
             None => {
-                let (mut process, server) =
-                    ServerProcess::link(&Launch::new(self.command.clone(), Some(&caller.config)))?;
-                Relay::run(gateway, caller, &self.name, true, client, server, process.ended()).await;
+                let launch = Launch::new(self.command.clone(), Some(&caller.config)).shielded(gateway);
+                let (mut process, server) = ServerProcess::link(&launch)?;
+                Relay::run(
+                    gateway,
+                    caller,
+                    &self.name,
+                    Whereabouts::Local(launch.start()),
+                    client,
+                    server,
+                    process.ended(),
+                )
+                .await;
                 process.stop().await
             }
         };
@@ -106,7 +124,7 @@ impl Mcp {
         setup.listeners = vec![listener.address];
         setup.run(Threads::EveryCore, async |gateway| {
             let (stop, address) = (termination(), listener.address);
-            let launch = || Launch::new(self.command.clone(), Some(&gateway.config.load()));
+            let launch = || Launch::new(self.command.clone(), Some(&gateway.config.load())).shielded(gateway);
             let backend =
                 remote.map_or_else(|| Backend::local(gateway, &self.name, launch()), Backend::Remote);
             listener.serve(Wrapper::new(

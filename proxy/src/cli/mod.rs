@@ -16,6 +16,7 @@ mod serve;
 mod show;
 mod status;
 mod undo;
+mod verify;
 
 use std::io::{self, IsTerminal, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -57,6 +58,8 @@ enum Command {
     Log(log::Log),
     Show(show::Show),
     Undo(undo::Undo),
+    Verify(verify::Verify),
+    Marker(verify::Marker),
     Approve(approve::Approve),
     Halt(halt::Halt),
     Resume(halt::Resume),
@@ -83,6 +86,8 @@ pub fn main() -> ExitCode {
         Command::Log(command) => command.run(&places),
         Command::Show(command) => command.run(&places),
         Command::Undo(command) => command.run(&places),
+        Command::Verify(command) => command.run(&places),
+        Command::Marker(command) => command.run(&places),
         Command::Approve(command) => command.run(&places),
         Command::Halt(command) => command.run(&places),
         Command::Resume(command) => command.run(&places),
@@ -146,6 +151,7 @@ impl Places {
             config,
             role: role.to_owned(),
             listeners: Vec::new(),
+            is_resident: false,
             observes: false,
         })
     }
@@ -173,7 +179,7 @@ impl AgentOptions {
         if self.observe {
             tell!("veda: observing only: calls that the rules would refuse are sent");
         }
-        Ok(Setup { observes: self.observe, ..setup })
+        Ok(Setup { observes: self.observe, is_resident: true, ..setup })
     }
 }
 

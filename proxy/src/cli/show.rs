@@ -53,6 +53,8 @@ impl Show {
         let confidence =
             record.confidence.as_ref().map(|confidence| format!(" ({confidence})")).unwrap_or_default();
         let undo = undo.map(|state| match state {
+            JobState::Pending | JobState::Final if record.effect == "irreversible" => "not possible".into(),
+            JobState::Final | JobState::Expired => "no longer possible".into(),
             JobState::Pending | JobState::Undoable => format!("veda undo {}", short(&record.call)),
             JobState::Unchanged => "nothing changed".into(),
             JobState::Undone => "undone".into(),
@@ -77,7 +79,15 @@ impl Show {
         for (label, text) in fields.into_iter().filter_map(|(label, text)| Some((label, text?))) {
             say!("{label:<10} {}", inert(&text))?;
         }
-        Ok(call.checks.iter().try_for_each(|check| say!("{:<10} {}", "", judgement(check)))?)
+        call.checks.iter().try_for_each(|check| say!("{:<10} {}", "", judgement(check)))?;
+        let candidates = call.evidence.iter().flat_map(|evidence| evidence.candidates());
+        candidates
+            .into_iter()
+            .try_for_each(|(id, finding)| say!("{:<10} {}: {finding}", "found", inert(&id)))?;
+        Ok(call
+            .children
+            .iter()
+            .try_for_each(|child| say!("{:<10} {}  {}", "asked", inert(&child.target), log::result(child)))?)
     }
 }
 

@@ -11,7 +11,7 @@ use super::{Format, Places, confirm, exit, short};
 use crate::effects::undo::{self, Step};
 use crate::gateway::{Gateway, Threads};
 use crate::review::{Report, Review};
-use crate::store::JobState;
+
 use crate::terminal::{count, inert, say_json};
 
 /// Takes back a call, a run or a task, newest first; stops at anything that has changed since
@@ -58,11 +58,10 @@ impl Undo {
         gateway.recover().await?;
         let review = Review::open(&gateway.home)?;
         let report = Report::new(&review, &gateway.store, review.resolve(&self.id)?)?;
-        let mut jobs = gateway.store.jobs(&report.subject)?;
-        jobs.retain(|job| matches!(job.state, JobState::Undoable | JobState::Pending));
+        let jobs = undo::schedule(gateway, gateway.store.jobs(&report.subject)?).await?;
         let mut items = Vec::new();
-        for job in &jobs {
-            let steps = undo::preview(&gateway.home.vault(), job, self.dry_run);
+        for (job, _) in &jobs {
+            let steps = undo::preview(gateway, job, self.dry_run);
             let reason = steps.as_ref().err().map(|error| format!("{error:#}"));
             items.push(Item {
                 call: job.call,
@@ -80,13 +79,19 @@ impl Undo {
             }
         }
         let (operator, mut has_stopped) = (undo::operator(gateway), false);
-        for (item, job) in items.iter_mut().zip(&jobs).filter(|_| !self.dry_run) {
+        for (item, (job, covered)) in items.iter_mut().zip(&jobs).filter(|_| !self.dry_run) {
             if has_stopped {
                 item.result = "left";
                 continue;
             }
-            match undo::undo(gateway, &operator, job, self.force).await {
-                Ok(own) => (item.result, item.undo, item.reason) = ("undone", own, None),
+            match undo::undo(gateway, &operator, job, covered, self.force).await {
+                Ok(own) => {
+                    (item.result, item.undo, item.reason) = (
+                        "undone",
+                        own.as_ref().map(|own| own.id),
+                        own.and_then(|own| own.caveat).map(str::to_owned),
+                    )
+                }
                 Err(error) => {
                     (item.result, item.reason, has_stopped) = ("stopped", Some(format!("{error:#}")), true)
                 }

@@ -47,7 +47,7 @@ pub(crate) fn run() -> Result<Vec<Finding>> {
         let mut findings = Vec::new();
         for Probe { client, words, fix } in &PROBES {
             let port = TcpListener::bind("127.0.0.1:0")?;
-            let url = format!("https://{}/", port.local_addr()?);
+            let url = format!("https://localhost:{}/", port.local_addr()?.port());
             port.set_nonblocking(true)?;
             let port = tokio::net::TcpListener::from_std(port)?;
             let mut launch = Launch::new(words.iter().map(|word| word.replace("URL", &url).replace("IMPORT ", IMPORT).into()).collect(), None);

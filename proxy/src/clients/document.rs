@@ -138,7 +138,11 @@ impl<'a> Edit<'a> {
                 items.iter().enumerate().for_each(|(index, item)| drop(list.insert(index, to_json(item))));
             }
             (Self::DropFirst(count), member) => {
-                member?.array_value()?.elements().into_iter().take(*count).for_each(|item| item.remove())
+                let list = member?.array_value()?;
+                let padding = || list.children().get(1)?.as_whitespace();
+                let was_padded = padding().is_some();
+                list.elements().into_iter().take(*count).for_each(|item| item.remove());
+                padding().filter(|_| !was_padded).into_iter().for_each(|space| space.remove());
             }
         }
         Some(())

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use http::HeaderMap;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Transport;
 use crate::config::Config;
@@ -14,7 +14,8 @@ use crate::gateway::Gateway;
 use crate::launch::Launch;
 use crate::mcp::bridge::Remote;
 use crate::mcp::child::ServerProcess;
-use crate::mcp::lines::{Line, Link};
+use crate::mcp::client::Conversation;
+use crate::mcp::lines::Link;
 
 pub(crate) async fn list_tools(gateway: &Arc<Gateway>, transport: Transport) -> Result<Vec<Value>> {
     let listing = async {
@@ -49,53 +50,8 @@ pub(crate) async fn list_tools(gateway: &Arc<Gateway>, transport: Transport) -> 
         .context("it did not list its tools within 60 seconds")?
 }
 
-async fn converse(mut link: Link) -> Result<Vec<Value>> {
-    let client = json!({ "name": "veda", "version": env!("CARGO_PKG_VERSION") });
-    let mut params = json!({});
-    match request(
-        &mut link,
-        "initialize",
-        json!({ "protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client }),
-    )
-    .await?
-    {
-        Ok(_) => {
-            link.outgoing
-                .send(json!({ "jsonrpc": "2.0", "method": "notifications/initialized" }).to_string().into())
-                .await?
-        }
-        Err(_) => {
-            params = json!({ "_meta": { "io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {} } })
-        }
-    }
-    let mut tools = Vec::new();
-    loop {
-        let page = request(&mut link, "tools/list", params.clone()).await?.map_err(anyhow::Error::msg)?;
-        tools.extend(page.get("tools").and_then(Value::as_array).into_iter().flatten().cloned());
-        let Some((cursor, params)) =
-            page.get("nextCursor").filter(|cursor| cursor.is_string()).zip(params.as_object_mut())
-        else {
-            return Ok(tools);
-        };
-        params.insert("cursor".into(), cursor.clone());
-    }
-}
-
-/// The result, or the server's error.
-async fn request(link: &mut Link, method: &str, params: Value) -> Result<Result<Value, String>> {
-    let id = Value::from(uuid::Uuid::new_v4().to_string());
-    link.outgoing
-        .send(json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params }).to_string().into())
-        .await?;
-    while let Some(Line::Whole(line)) = link.incoming.recv().await {
-        let reply: Value = serde_json::from_slice(&line).unwrap_or_default();
-        if reply.get("id") == Some(&id) {
-            return Ok(reply.get("result").cloned().ok_or_else(|| {
-                reply.pointer("/error/message").and_then(Value::as_str).unwrap_or_default().to_owned()
-            }));
-        }
-    }
-    bail!("it ended without answering")
+async fn converse(link: Link) -> Result<Vec<Value>> {
+    Conversation::open(link).await?.tools().await
 }
 
 /// Rules for a server's tools, as TOML. Those that would accept a write with no undo are commented out.

@@ -22,15 +22,18 @@ pub(crate) use self::diagnostic::Mistakes;
 pub(crate) use self::recipes::Recipes;
 pub(crate) use self::reload::Reloader;
 pub(crate) use self::secret::Secret;
+use crate::effects::retention::{CheckpointsSection, Retention};
 use crate::environment::usage;
 use crate::records::operation;
-use crate::upstream::{Upstream, UpstreamSection};
+use crate::upstream::{CredentialSection, Credentials, Upstream, UpstreamSection};
 
 pub(crate) struct Config {
     pub(crate) policy: Policy,
     pub(crate) recipes: Recipes,
     pub(crate) agents: Agents,
     pub(crate) upstream: Upstream,
+    pub(crate) credentials: Credentials,
+    pub(crate) retention: Retention,
     /// Names this configuration in each record. It covers every file that was read.
     pub(crate) digest: String,
     /// The files and folders that it came from.
@@ -39,6 +42,7 @@ pub(crate) struct Config {
     pub(crate) protected: Vec<PathBuf>,
     /// The variables that hold its secrets, which no agent may inherit.
     pub(crate) secret_variables: Vec<String>,
+    pub(crate) secret_files: Vec<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -58,6 +62,10 @@ struct File {
     provider: BTreeMap<Text, recipes::ProviderSection>,
     #[serde(default)]
     upstream: UpstreamSection,
+    #[serde(default)]
+    credential: BTreeMap<Text, CredentialSection>,
+    #[serde(default)]
+    checkpoints: CheckpointsSection,
 }
 
 /// Where the configuration is, or would be.
@@ -132,7 +140,12 @@ impl Config {
         let policy = Policy::compile(&sections, &operations).map_err(|found| mistakes.extend(found));
         let agents = Agents::load(&file.agent, &mut inputs).map_err(|found| mistakes.push(found));
         let upstream = Upstream::configure(&file.upstream, &mut inputs).map_err(|found| mistakes.push(found));
-        let (Ok(policy), Ok(agents), Ok(upstream)) = (policy, agents, upstream) else {
+        let credentials =
+            Credentials::load(&file.credential, &mut inputs).map_err(|found| mistakes.push(found));
+        let retention = Retention::configure(&file.checkpoints).map_err(|found| mistakes.push(found));
+        let (Ok(policy), Ok(agents), Ok(upstream), Ok(credentials), Ok(retention)) =
+            (policy, agents, upstream, credentials, retention)
+        else {
             return Err(report(mistakes));
         };
         let digest = format!("{:.32}", const_hex::encode(inputs.hasher.finalize()));
@@ -146,7 +159,14 @@ impl Config {
             protected,
             sources: inputs.sources,
             secret_variables: inputs.secret_variables,
+            secret_files: inputs.secret_files,
+            credentials,
+            retention,
         })
+    }
+
+    pub(crate) fn has_credential_for(&self, call: &veda_policies::Call) -> bool {
+        call.http.as_ref().is_some_and(|http| self.credentials.at(&http.endpoint).is_some())
     }
 }
 
@@ -156,6 +176,7 @@ pub(crate) struct Inputs {
     hasher: Sha256,
     sources: Vec<PathBuf>,
     secret_variables: Vec<String>,
+    secret_files: Vec<PathBuf>,
 }
 
 impl Inputs {
@@ -166,6 +187,7 @@ impl Inputs {
             hasher: Sha256::new_with_prefix(text),
             sources: vec![path.to_owned()],
             secret_variables: Vec::new(),
+            secret_files: Vec::new(),
         }
     }
 

@@ -19,12 +19,29 @@ use super::{Inputs, Mistakes};
 #[serde(deny_unknown_fields)]
 pub(super) struct ProviderSection {
     /// More hosts where the recipe applies.
-    host: Spanned<Strings>,
+    host: Option<Spanned<Strings>>,
+    /// What every path there starts with.
+    base: Option<String>,
+    /// The member or column that holds the marker, for a recipe that cannot know.
+    marker: Option<String>,
+    /// Lets an id and a time pass without a marker.
+    #[serde(default)]
+    accept_bounded: bool,
 }
 
 pub(crate) struct Recipes {
     pub(crate) catalog: Catalog,
     hosts: Vec<(HostPattern, Arc<Recipe>)>,
+}
+
+impl ProviderSection {
+    fn adapt(&self, recipe: &Recipe) -> Recipe {
+        let mut recipe = recipe.clone();
+        recipe.base = self.base.as_ref().map_or(recipe.base, |base| base.trim_end_matches('/').to_owned());
+        recipe.settings.extend(self.marker.iter().map(|marker| ("marker".into(), marker.as_str().into())));
+        recipe.settings.insert("accept_bounded".into(), self.accept_bounded.into());
+        recipe
+    }
 }
 
 impl Recipes {
@@ -67,10 +84,12 @@ impl Recipes {
                 catalog.recipes.iter().find(|recipe| recipe.name.eq_ignore_ascii_case(name.get_ref()));
             let recipe =
                 recipe.ok_or_else(|| Mistake::unknown(name.span(), "recipe", name.get_ref(), known()))?;
-            for host in &provider.host.get_ref().0 {
-                let pattern =
-                    HostPattern::parse(host).map_err(|cause| Mistake::new(provider.host.span(), cause.0))?;
-                hosts.push((pattern, Arc::clone(recipe)));
+            let adapted = Arc::new(provider.adapt(recipe));
+            for host in provider.host.as_ref().map_or(&recipe.host, |hosts| &hosts.get_ref().0) {
+                let pattern = HostPattern::parse(host).map_err(|cause| {
+                    Mistake::new(provider.host.as_ref().map_or(name.span(), Spanned::span), cause.0)
+                })?;
+                hosts.push((pattern, Arc::clone(&adapted)));
             }
         }
         for recipe in &catalog.recipes {
@@ -83,6 +102,24 @@ impl Recipes {
             );
         }
         Ok(Self { catalog, hosts })
+    }
+
+    /// The recipe that has `operation`, and the origin of the first host that is spelled out for it.
+    /// Only this machine is spoken to without TLS.
+    pub(crate) fn home_of(&self, operation: &str) -> Option<(Arc<Recipe>, String)> {
+        let mut offering = self
+            .hosts
+            .iter()
+            .filter(|(_, recipe)| recipe.operations.iter().any(|known| *known.name == *operation));
+        let (endpoint, recipe) = offering.find_map(|(host, recipe)| Some((host.endpoint(443)?, recipe)))?;
+        let is_local =
+            endpoint.host.is_localhost() || endpoint.host.address().is_some_and(|ip| ip.is_loopback());
+        Some((
+            Arc::clone(recipe),
+            format!("{}://{endpoint}", if is_local && endpoint.port != 443 { "http" } else { "https" })
+                .trim_end_matches(":443")
+                .to_owned(),
+        ))
     }
 
     pub(crate) fn at<'a>(&'a self, endpoint: &'a Endpoint) -> impl Iterator<Item = &'a Arc<Recipe>> {

@@ -31,7 +31,11 @@ impl Secret {
                 inputs.secret_variables.push(name.get_ref().clone());
                 Ok(Some(Self::Variable(name.get_ref().clone())))
             }
-            (None, Some(name)) => Ok(Some(Self::File(inputs.locate(name.get_ref())))),
+            (None, Some(name)) => {
+                let path = inputs.locate(name.get_ref());
+                inputs.secret_files.push(path.clone());
+                Ok(Some(Self::File(path)))
+            }
             (None, None) => Ok(None),
         }
     }

@@ -22,7 +22,7 @@ use crate::http::Proxy;
 use crate::http::server::Listener;
 use crate::keys::Keys;
 use crate::mcp::lines::{Link, MAX_CLIENT_MESSAGE};
-use crate::mcp::relay::Relay;
+use crate::mcp::relay::{Relay, Whereabouts};
 use crate::pipeline::Admits;
 use crate::review::{self, CallDetail, Filter, Review};
 
@@ -99,7 +99,7 @@ async fn act(gateway: &Arc<Gateway>, listener: Listener, api: Listener, plan: &P
         gateway,
         caller.clone(),
         "files",
-        true,
+        Whereabouts::Local(None),
         Link::over(reader, writer, MAX_CLIENT_MESSAGE).0,
         file_server(),
         std::future::pending(),
@@ -119,7 +119,7 @@ async fn act(gateway: &Arc<Gateway>, listener: Listener, api: Listener, plan: &P
             .into_iter()
             .next()
             .context("the write was not checkpointed")?;
-        undo::undo(gateway, &undo::operator(gateway), &newest, false).await?;
+        undo::undo(gateway, &undo::operator(gateway), &newest, &[], false).await?;
         Ok([original, written, fs::read_to_string(plan)?])
     };
     tokio::select! {
@@ -151,6 +151,7 @@ impl Scratch {
             config,
             role: "scratch".into(),
             listeners,
+            is_resident: false,
             observes: false,
         })
     }

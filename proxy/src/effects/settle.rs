@@ -1,80 +1,134 @@
-//! Reads a write back and records its verdict, in its own process or in the one that outlives it.
+//! What happens to a write once its answer has come, in its own process or in the one that outlives it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use serde_json::Value;
 use veda_ledger::{Entry, Status};
-use veda_verdict::Verdict;
-use veda_verifiers::Evidence;
+use veda_verdict::{Ruling, Verdict};
+use veda_verifiers::{Evidence, Recipe, Reply};
 
+use super::api::{Access, readback};
 use super::{Locks, Plan};
-use crate::blocking;
 use crate::gateway::Gateway;
 use crate::records::{Detail, Outcome, Verified, event};
-use crate::store::{Job, JobState};
+use crate::store::{Job, JobState, now};
+use crate::{blocking, redact};
 
-/// A write that has been checkpointed, and holds its locks until it is settled.
+/// A write that has a job, and holds its locks until it is settled or queued.
 pub(crate) struct Guarded {
+    pub(crate) gateway: Arc<Gateway>,
     pub(crate) job: Job,
-    pub(crate) locks: Locks,
+    pub(crate) locks: Option<Locks>,
+    pub(crate) access: Access,
 }
 
 impl Guarded {
-    /// Files are read back before the agent gets its answer. Otherwise its own next edit could be
-    /// taken for this call's, or be lost when this call is undone.
-    pub(crate) async fn settle(self, outcome: Outcome) {
-        let Self { job, locks } = self;
-        let gateway = Arc::clone(&locks.gateway);
-        if let Err(error) = blocking(move || settle(&gateway, job, Some(outcome))).await {
-            tell!("veda: cannot settle a write: {error:#}");
-        }
+    /// Files are read back before the agent gets its answer: its own next edit could otherwise be
+    /// taken for this call's. A provider is asked afterwards, unless the rule says to wait.
+    pub(crate) async fn settle(
+        self,
+        outcome: Outcome,
+        answer: Option<(&Recipe, Reply)>,
+        waits: bool,
+    ) -> Option<Ruling> {
+        let Self { gateway, mut job, locks, access } = self;
+        let settled = async {
+            let Plan::Api(plan) = &mut job.plan else {
+                return blocking(move || settle_files(&gateway, job, Some(outcome))).await;
+            };
+            // A 4xx, or a request that never left, did nothing. A 5xx or a tool's error may have.
+            let is_rejected = outcome == Outcome::Error
+                && answer.as_ref().is_none_or(|(_, reply)| {
+                    (400..500).contains(&reply.status) && matches!(plan.place, super::api::Place::Http { .. })
+                });
+            if let Some((recipe, reply)) = &answer {
+                plan.inquiry.note_answer(recipe, reply, now());
+            }
+            (job.state, job.due_at) =
+                if is_rejected { (JobState::Unchanged, None) } else { (JobState::Pending, Some(now())) };
+            let call = job.call;
+            if !is_rejected {
+                gateway.read_backs.lend(call, access);
+            }
+            gateway.store.run(move |store| store.note_answer(&job)).await?;
+            drop(locks);
+            if is_rejected || !waits {
+                gateway.read_backs.wake.notify_one();
+                return Ok(None);
+            }
+            Ok(readback::insist(&gateway, call, Duration::from_secs(30))
+                .await?
+                .map(|evidence| evidence.ruling()))
+        };
+        settled.await.inspect_err(|error| tell!("veda: cannot settle a write: {error:#}")).ok().flatten()
     }
 
     /// For a call that was never sent.
     pub(crate) async fn abandon(self) {
         let job = Job { state: JobState::Unchanged, ..self.job };
-        let _ = self.locks.gateway.store.run(move |store| store.update_job(&job)).await;
+        let _ = self.gateway.store.run(move |store| store.update_job(&job)).await;
     }
 }
 
-/// Settles the writes whose processes died before they could.
+/// Takes over the writes whose processes died before they could settle them.
 pub(crate) async fn settle_inherited(gateway: &Arc<Gateway>) -> Result<()> {
     let gateway = Arc::clone(gateway);
     blocking(move || {
-        gateway.store.inherit(&gateway.process)?.into_iter().try_for_each(|job| settle(&gateway, job, None))
+        for mut job in gateway.store.inherit(&gateway.process)? {
+            if let Plan::Files(_) = job.plan {
+                settle_files(&gateway, job, None)?;
+            } else {
+                job.due_at = job
+                    .due_at
+                    .map(|due| if job.state == JobState::Pending { due.min(now()) } else { due })
+                    .or(Some(now()));
+                gateway.store.update_job(&job)?;
+                gateway.read_backs.wake.notify_one();
+            }
+        }
+        Ok(())
     })
     .await
 }
 
 /// `outcome` is absent where the call's own process did not live to see one.
-fn settle(gateway: &Gateway, mut job: Job, outcome: Option<Outcome>) -> Result<()> {
-    let Plan::Files(plan) = &mut job.plan;
-    let mut evidence = plan
-        .read_back(&gateway.home.vault())
-        .unwrap_or_else(|error| Evidence::Unavailable { cause: format!("{error:#}") });
+fn settle_files(gateway: &Gateway, mut job: Job, outcome: Option<Outcome>) -> Result<Option<Ruling>> {
+    let Plan::Files(plan) = &mut job.plan else { return Ok(None) };
+    let mut evidence =
+        plan.read_back(&gateway.vault()).unwrap_or_else(|error| Evidence::unavailable(format!("{error:#}")));
     let is_unchanged = matches!(evidence, Evidence::Witnessed { changed: false, .. });
     if outcome.is_none() && !is_unchanged && evidence.ruling().verdict() != Verdict::Pass {
         plan.is_doubtful = true;
-        evidence = Evidence::Unavailable {
-            cause:
-                "veda stopped during this call, and the files have changed in some other way than it asked"
-                    .into(),
-        };
+        evidence = Evidence::unavailable(
+            "veda stopped during this call, and the files have changed in some other way than it asked",
+        );
     }
+    // A tool that says it failed and changed nothing has claimed nothing to verify; nor has a program.
+    let has_claim = plan.has_expectations() && !(is_unchanged && outcome == Some(Outcome::Error));
     job.state = if is_unchanged { JobState::Unchanged } else { JobState::Undoable };
-    // A tool that says it failed, and changed nothing, has claimed nothing to verify.
-    if !(is_unchanged && outcome == Some(Outcome::Error)) {
-        let _ = record_verdict(gateway, &job, evidence);
-    }
-    Ok(gateway.store.update_job(&job)?)
+    let ruling = has_claim.then(|| record_verdict(gateway, &job, evidence).ok()).flatten();
+    gateway.store.update_job(&job)?;
+    Ok(ruling)
 }
 
-pub(super) fn record_verdict(gateway: &Gateway, job: &Job, evidence: Evidence) -> Result<Verdict> {
-    let ruling = evidence.ruling();
+/// Replaces secrets and very long texts by keyed digests, which compare as the originals do.
+pub(crate) fn masker(gateway: &Gateway) -> impl Fn(&str, &mut Value) {
+    |key, value| redact::mask(key, value, &|text| gateway.keys.digest(text.as_bytes()))
+}
+
+pub(super) fn masked(gateway: &Gateway, mut evidence: Evidence) -> Evidence {
+    evidence.mask(&masker(gateway));
+    evidence
+}
+
+pub(super) fn record_verdict(gateway: &Gateway, job: &Job, evidence: Evidence) -> Result<Ruling> {
+    let (ruling, digest) = (evidence.ruling(), gateway.keys.digest(&serde_json::to_vec(&evidence)?));
     let metadata = Verified {
         confidence: ruling.confidence().map(|confidence| confidence.as_str()),
-        evidence: gateway.keys.digest(&serde_json::to_vec(&evidence)?),
+        evidence: &digest,
         verdict: ruling.verdict().as_str(),
     };
     let status = if ruling.verdict() == Verdict::Pass { Status::Success } else { Status::Failure };
@@ -88,9 +142,7 @@ pub(super) fn record_verdict(gateway: &Gateway, job: &Job, evidence: Evidence) -
         time: &time,
         metadata,
     };
-    gateway
-        .ledger
-        .append(&entry, Some(&Detail { evidence: Some(evidence), ..Detail::of(job.call) }))?
-        .write()?;
-    Ok(ruling.verdict())
+    let detail = Detail { evidence: Some(evidence), time: Some(time.clone()), ..Detail::of(job.call) };
+    gateway.ledger.append(&entry, Some(&detail))?.write()?;
+    Ok(ruling)
 }

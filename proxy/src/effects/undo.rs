@@ -1,27 +1,24 @@
 //! Takes calls back. Each undo is a call of its own: checkpointed, recorded, verified and undoable.
 
-use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use serde_json::json;
 use uuid::Uuid;
-use veda_checkpoint::{Snapshot, Vault, changes};
 use veda_policies::Effect;
 use veda_verdict::Verdict;
-use veda_verifiers::{Evidence, Expectation};
+use veda_verifiers::Evidence;
 
-use super::files::{FilePlan, Saved};
-use super::settle::record_verdict;
-use super::{Locks, Plan};
-use crate::blocking;
+use super::api::readback;
+use super::settle::{masked, record_verdict};
+use super::{Locks, Plan, api, files};
 use crate::gateway::Gateway;
-use crate::pipeline::{Caller, OwnCall, record_own};
+use crate::pipeline::{Caller, Completion, OwnCall, record_own};
 use crate::records::{Outcome, operation};
 use crate::store::{Job, JobState};
 
-/// What undoing a call does to one path.
+/// What undoing a call does to one file or artifact.
 #[derive(Serialize)]
 pub(crate) struct Step {
     pub(crate) action: &'static str,
@@ -30,16 +27,10 @@ pub(crate) struct Step {
     pub(crate) diff: Option<String>,
 }
 
-pub(crate) fn preview(vault: &Vault, job: &Job, with_diffs: bool) -> Result<Vec<Step>> {
-    let mut steps = Vec::new();
-    for Span { before, after, .. } in spans(vault, job, true)? {
-        steps.extend(changes(&before, &after).iter().map(|change| Step {
-            action: if change.before.is_some() { "restore" } else { "remove" },
-            path: change.path.to_string_lossy().into_owned(),
-            diff: with_diffs.then(|| change.undo_diff(vault)).flatten(),
-        }));
-    }
-    Ok(steps)
+pub(crate) struct Undone {
+    /// The undo's own call.
+    pub(crate) id: Uuid,
+    pub(crate) caveat: Option<&'static str>,
 }
 
 /// The person at this terminal, with a run of their own for what they undo.
@@ -51,137 +42,124 @@ pub(crate) fn operator(gateway: &Gateway) -> Caller {
     }
 }
 
-/// Undoes one call for `operator`, and returns the undo's own id, or nothing if there was nothing
-/// left to do. With `force`, later changes to the same files go too; they are saved first.
+/// The jobs to undo, in order: newest first. A file write that a workspace's checkpoint covers is
+/// left to that, and listed beside it.
+pub(crate) async fn schedule(gateway: &Arc<Gateway>, jobs: Vec<Job>) -> Result<Vec<(Job, Vec<Uuid>)>> {
+    let mut scheduled: Vec<(Job, Vec<Uuid>)> = Vec::new();
+    for mut job in jobs.into_iter().filter(|job| job.is_reversible) {
+        if let (JobState::Pending, Plan::Api(_), Some(_)) = (job.state, &job.plan, job.due_at) {
+            readback::insist(gateway, job.call, Duration::from_secs(10)).await?;
+            job = gateway.store.job(job.call)?.unwrap_or(job);
+        }
+        if matches!(job.state, JobState::Undoable | JobState::Pending | JobState::Expired) {
+            scheduled.push((job, Vec::new()));
+        }
+    }
+    let is_workspace = |job: &Job| matches!(&job.plan, Plan::Files(plan) if plan.is_workspace && job.undoes.is_none() && job.state != JobState::Expired);
+    if let Some((workspace, _)) =
+        scheduled.iter().position(|(job, _)| is_workspace(job)).map(|position| scheduled.remove(position))
+    {
+        let covers = files::coverage(&gateway.vault(), &workspace.plan)?;
+        let covered = scheduled
+            .extract_if(.., |(job, _)| !is_workspace(job) && covers(&job.plan))
+            .map(|(job, _)| job.call)
+            .collect();
+        scheduled.insert(0, (workspace, covered));
+    }
+    Ok(scheduled)
+}
+
+pub(crate) fn preview(gateway: &Gateway, job: &Job, with_diffs: bool) -> Result<Vec<Step>> {
+    ensure!(job.state != JobState::Expired, EXPIRED);
+    let mut steps = match &job.plan {
+        Plan::Files(plan) => files::undo::preview(&gateway.vault(), plan, with_diffs)?,
+        Plan::Api(plan) => api::undo::preview(gateway, plan)?,
+    };
+    steps.iter_mut().filter(|_| !with_diffs).for_each(|step| step.diff = None);
+    Ok(steps)
+}
+
+/// Undoes one call, and with it those that it `covers`. Nothing, if there was nothing left to do.
+/// With `force`, later changes to the same things go too; they are saved first.
 pub(crate) async fn undo(
     gateway: &Arc<Gateway>,
     operator: &Caller,
     job: &Job,
+    covers: &[Uuid],
     force: bool,
-) -> Result<Option<Uuid>> {
-    let (id, vault) = (Uuid::new_v4(), gateway.home.vault());
-    let Plan::Files(plan) = &job.plan;
-    let roots =
-        plan.saved.iter().map(|file| Ok(vault.load(file.before)?.root().to_string_lossy().into_owned()));
-    let _locks = Locks::acquire(gateway, id, roots.collect::<Result<_>>()?).await?;
-
-    let (shared, caller, call) = (Arc::clone(gateway), operator.clone(), job.call);
-    let Some((mut own, spans)) = blocking(move || prepare(&shared, &caller, id, call, force)).await? else {
+) -> Result<Option<Undone>> {
+    ensure!(job.state != JobState::Expired, EXPIRED);
+    let id = Uuid::new_v4();
+    let resources = match &job.plan {
+        Plan::Files(plan) => plan.saved.iter().map(|file| file.root.to_string_lossy().into_owned()).collect(),
+        Plan::Api(plan) => Vec::from_iter(plan.resource()),
+    };
+    let _locks = Locks::acquire(gateway, id, resources).await?;
+    let job = gateway.store.job(job.call)?.context("its checkpoint is gone")?;
+    if !matches!(job.state, JobState::Undoable | JobState::Pending) {
         return Ok(None);
-    };
-    let call = OwnCall {
-        id,
-        caller: operator.clone(),
-        operation: operation::UNDO,
-        effect: Effect::Reversible,
-        target: own.target.clone(),
-        parent: own.undoes,
-        job: Some(&own),
-    };
-    let mut completion = record_own(gateway, call).await?;
-
-    let (gateway, undone) = (Arc::clone(gateway), job.call);
-    blocking(move || {
-        // What must come back goes first, so that a failure never leaves a moved file in neither place.
-        let mut ordered: Vec<_> = spans.iter().collect();
-        ordered.sort_by_key(|(span, _)| span.before.iter().next().is_none());
-        let restored = ordered
-            .iter()
-            .try_for_each(|(span, now)| vault.restore(&span.before, &span.after, &now.again()?));
-        completion.outcome = if restored.is_ok() { Outcome::Ok } else { Outcome::Error };
-        completion.record();
-
-        let Plan::Files(plan) = &mut own.plan;
-        let changed = matches!(plan.read_back(&vault)?, Evidence::Witnessed { changed: true, .. });
-        let mut differing = Vec::new();
-        for (span, now) in &spans {
-            differing.extend(
-                now.again()?
-                    .unrestored(&span.before, &span.after)
-                    .map(|path| path.to_string_lossy().into_owned()),
-            );
-        }
-        let expect = vec![Expectation::equals("/not_restored".into(), json!([]))];
-        let verdict = record_verdict(
-            &gateway,
-            &own,
-            Evidence::Witnessed { expect, after: json!({ "not_restored": differing }), changed },
-        )?;
-        own.state = if changed { JobState::Undoable } else { JobState::Unchanged };
-        gateway.store.update_job(&own)?;
-        restored?;
-        ensure!(verdict == Verdict::Pass, "{} did not read back as it was", differing.join(", "));
-        gateway.store.mark_undone(undone)?;
-        Ok(Some(id))
-    })
-    .await
+    }
+    ensure!(job.state != JobState::Pending, "it is still going on; try again when it has ended");
+    let mut undoing = Undoing { gateway, operator, id, force, caveat: None, job: &job, own: None };
+    match &job.plan {
+        Plan::Files(plan) => files::undo::undo(gateway, &mut undoing, plan).await?,
+        Plan::Api(plan) => Box::pin(api::undo::undo(gateway, &mut undoing, plan)).await?,
+    }
+    covers.iter().chain([&job.call]).try_for_each(|call| gateway.store.mark_undone(*call))?;
+    Ok(Some(Undone { id, caveat: undoing.caveat }))
 }
 
-/// What one call did to one root.
-struct Span {
-    name: String,
-    path: PathBuf,
-    before: Snapshot,
-    after: Snapshot,
+/// The part of an undo that is the same for files and providers.
+pub(super) struct Undoing<'a> {
+    gateway: &'a Arc<Gateway>,
+    pub(super) operator: &'a Caller,
+    pub(super) id: Uuid,
+    pub(super) force: bool,
+    pub(super) caveat: Option<&'static str>,
+    job: &'a Job,
+    own: Option<(Job, Completion)>,
 }
 
-fn spans(vault: &Vault, job: &Job, may_look: bool) -> Result<Vec<Span>> {
-    let Plan::Files(plan) = &job.plan;
-    let load = |file: &Saved| {
-        let before = vault.load(file.before)?;
-        let after = match file.after {
-            Some(after) => vault.load(after)?,
-            None if may_look => before.again()?,
-            None => bail!(
-                "what this call did could not be read back; `--force` restores what was there before it"
-            ),
+impl Undoing<'_> {
+    /// Makes the undo's own checkpoint and intent durable. Nothing may be changed before this.
+    pub(super) async fn begin(&mut self, plan: Plan) -> Result<()> {
+        let own = Job {
+            undoes: Some(self.job.call),
+            ..Job::new(self.id, self.operator, format!("undo {}", self.job.target), plan)
         };
-        Ok(Span { name: file.name.clone(), path: file.path.clone(), before, after })
-    };
-    plan.saved.iter().map(load).collect()
-}
-
-/// The undo's own job, and each span with the state that it is in now.
-type Prepared = (Job, Vec<(Span, Snapshot)>);
-
-/// Under the locks: checks that nothing has changed since, and checkpoints the present state.
-fn prepare(
-    gateway: &Gateway,
-    operator: &Caller,
-    id: Uuid,
-    call: Uuid,
-    force: bool,
-) -> Result<Option<Prepared>> {
-    let vault = gateway.home.vault();
-    let job = gateway.store.job(call)?.context("its checkpoint is gone")?;
-    if matches!(job.state, JobState::Unchanged | JobState::Undone) {
-        return Ok(None);
+        self.gateway.store.add_job(&own, &self.gateway.process)?;
+        let call = OwnCall {
+            id: self.id,
+            caller: self.operator.clone(),
+            operation: operation::UNDO,
+            effect: Effect::Reversible,
+            target: own.target.clone(),
+            parent: own.undoes,
+            job: Some(&own),
+        };
+        let completion = record_own(self.gateway, call).await?;
+        self.own = Some((own, completion));
+        Ok(())
     }
-    let Plan::Files(plan) = &job.plan;
-    ensure!(
-        force || !plan.is_doubtful,
-        "veda stopped during this call, so later changes cannot be told from its own; `--force` restores what was there before it"
-    );
-    let (mut saved, mut checked) = (FilePlan::default(), Vec::new());
-    for mut span in spans(&vault, &job, force)? {
-        let (now, digest) = vault.capture(span.before.root(), span.before.depth())?;
-        if force && (now.permits_undo(&span.before, &span.after).is_err() || plan.is_doubtful) {
-            span.after = now.clone();
+
+    pub(super) fn note_outcome(&mut self, is_ok: bool) {
+        if let Some((_, completion)) = &mut self.own {
+            completion.outcome = if is_ok { Outcome::Ok } else { Outcome::Error };
+            completion.record();
         }
-        now.permits_undo(&span.before, &span.after)?;
-        saved.saved.push(Saved::new(&span.name, &span.path, digest));
-        checked.push((span, now));
     }
-    let own = Job {
-        call: id,
-        run: Arc::clone(&operator.run),
-        agent: Arc::clone(&operator.agent),
-        task: None,
-        target: format!("undo {}", job.target),
-        undoes: Some(call),
-        state: JobState::Pending,
-        plan: Plan::Files(saved),
-    };
-    gateway.store.add_job(&own, &gateway.process)?;
-    Ok(Some((own, checked)))
+
+    /// Records the verdict, and fails unless it is PASS. What an undo that never `took_effect` finds is not its doing.
+    pub(super) async fn conclude(&mut self, plan: Plan, evidence: Evidence, took_effect: bool) -> Result<()> {
+        let (own, _) = self.own.take().context("the undo had not begun")?;
+        let has_changed = took_effect && !matches!(evidence, Evidence::Witnessed { changed: false, .. });
+        let own =
+            Job { plan, state: if has_changed { JobState::Undoable } else { JobState::Unchanged }, ..own };
+        let ruling = record_verdict(self.gateway, &own, masked(self.gateway, evidence))?;
+        self.gateway.store.update_job(&own)?;
+        ensure!(ruling.verdict() == Verdict::Pass, "it did not read back as it was: {}", ruling.reason());
+        Ok(())
+    }
 }
+
+const EXPIRED: &str = "its checkpoint is past the age limit, and is gone";

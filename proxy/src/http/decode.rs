@@ -2,10 +2,14 @@
 
 use std::borrow::Cow;
 use std::io::Read;
+use std::sync::LazyLock;
 
 use http::{HeaderMap, header};
+use regex::bytes::Regex;
 use serde_json::{Map, Value};
 use veda_policies::Args;
+
+use veda_verifiers::codec::FORM;
 
 use super::normalise::{media_type, tokens};
 use crate::refusal::{Code, Refusal};
@@ -94,6 +98,29 @@ pub(super) fn is_padding(byte: &u8) -> bool {
     byte.is_ascii_whitespace() || matches!(byte, 0 | 0xEF | 0xBB | 0xBF | 0xFE | 0xFF)
 }
 
+pub(super) fn is_form(headers: &HeaderMap) -> bool {
+    [FORM, "multipart/form-data"].contains(&media_type(headers).as_str())
+}
+
+/// The values of a form's `_method` field, which many frameworks obey in place of the method.
+pub(super) fn method_fields(headers: &HeaderMap, body: &[u8]) -> Vec<String> {
+    static PART: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        Regex::new(r#"(?im-u)^content-disposition:.*[;\s]name\s*=\s*["']?_method["']?\s*?(?:;.*)?\r?\n(?:[^\r\n]+\r?\n)*\r?\n([^\r\n]*)"#).ok()
+    });
+    match media_type(headers).as_str() {
+        FORM => form_urlencoded::parse(body)
+            .filter(|(name, _)| name == "_method")
+            .map(|(_, method)| method.into_owned())
+            .collect(),
+        "multipart/form-data" => PART
+            .iter()
+            .flat_map(|part| part.captures_iter(body))
+            .filter_map(|found| Some(String::from_utf8_lossy(found.get(1)?.as_bytes()).into_owned()))
+            .collect(),
+        _ => Vec::new(),
+    }
+}
+
 /// Keys stay flat, as in `metadata[order]`. Only a key that ends in `[]` may repeat, and is a list.
 fn form(body: &[u8]) -> Result<Value, Refusal> {
     let mut fields = Map::new();
@@ -111,5 +138,3 @@ fn form(body: &[u8]) -> Result<Value, Refusal> {
     }
     Ok(fields.into())
 }
-
-pub(super) const FORM: &str = "application/x-www-form-urlencoded";

@@ -1,6 +1,7 @@
 //! One request and its response.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::request::Parts;
 use http::uri::PathAndQuery;
@@ -13,6 +14,7 @@ use veda_policies::{Effect, Endpoint, Http, Scheme};
 use super::download::is_grpc_error;
 use super::normalise::{self, media_type, strip_hop};
 use super::{Download, MAX_INSPECTED_BYTES, Request, Response, Upload, decode, problem, tunnel};
+use crate::effects::api::reply_from_http;
 use crate::gateway::Gateway;
 use crate::mcp::inspect::{self, Inspection};
 use crate::pipeline::{Answered, Caller, Completion, Intake, Permit, Pipeline, Tool, classify};
@@ -49,8 +51,9 @@ pub(crate) async fn run(
     // HTTP/2 straight to the proxy says nothing of what the server speaks.
     let offers_h2 =
         parts.version == Version::HTTP_2 && (is_grpc || matches!(destination, Destination::Tunnel(..)));
-    let reply =
-        Pipeline(Arc::clone(gateway)).submit(intake, Delivery::new(parts, upload, offers_h2, None)).await;
+    let mut delivery = Delivery::new(parts, upload, offers_h2, None);
+    let _waiting = inspection.as_ref().and_then(|inspection| inspection.cancel_on_hangup(&mut delivery));
+    let reply = Pipeline(Arc::clone(gateway)).submit(intake, delivery).await;
     let response = match (reply.result, inspection) {
         (result, Some(inspection)) => Box::pin(inspection.conclude(reply.call, result)).await,
         (Ok(Answered::Forwarded(answer, completion)), None) => relay(answer, completion, upgrade),
@@ -82,12 +85,18 @@ async fn describe(
     }
     if !upload.is_empty() && intake.call.mcp.is_none() {
         let needs_args = needs.args || classify::needs_body(intake);
-        let is_small_form = parts.method == Method::POST
-            && upload.declared_length().is_some_and(|length| length <= 1 << 20)
-            && intake.call.http.as_ref().is_some_and(|http| media_type(&http.headers) == decode::FORM);
-        if needs_args || is_small_form || intake.envelope.is_some() {
+        let is_form = parts.method == Method::POST
+            && intake.call.http.as_ref().is_some_and(|http| decode::is_form(&http.headers));
+        let may_override = is_form
+            && (upload.declared_length().is_some_and(|length| length <= 1 << 20)
+                || (intake.caller.config.policy.denies_a_method(&intake.call)
+                    && Box::pin(upload.hold_if_small()).await?.is_some()));
+        if needs_args || may_override || intake.envelope.is_some() {
             Box::pin(read_body(intake, upload, needs_args)).await?;
         }
+    }
+    if intake.recognised.as_ref().is_some_and(|recognised| recognised.resource().is_some()) {
+        Box::pin(hold_for_recipe(intake, upload)).await?;
     }
     Ok(())
 }
@@ -104,16 +113,29 @@ pub(crate) fn read_declarations(intake: &mut Intake, headers: &http::HeaderMap) 
     Ok(())
 }
 
+/// A recipe stamps the body, and compares what it asks for with what is read back.
+async fn hold_for_recipe(intake: &mut Intake, upload: &mut Upload) -> Result<(), Refusal> {
+    let body = upload.hold_if_small().await?;
+    (intake.is_body_read, intake.raw_args) = (body.is_some(), body.filter(|body| !body.is_empty()));
+    let is_document = intake.recognised.as_ref().is_some_and(|recognised| !recognised.stores_content());
+    // Only for the record: no rule has asked for these, so one that cannot be read refuses nothing.
+    if let (Some(http), Some(body), true, None) =
+        (&intake.call.http, &intake.raw_args, is_document, intake.call.args.json())
+    {
+        intake.call.args = decode::decompress(&http.headers, body, MAX_INSPECTED_BYTES)
+            .and_then(|body| decode::args(&http.headers, &body))
+            .unwrap_or_default();
+    }
+    Ok(())
+}
+
 async fn read_body(intake: &mut Intake, upload: &mut Upload, needs_args: bool) -> Result<(), Refusal> {
     let body = upload.hold().await?;
     intake.raw_args = Some(body.clone()).filter(|body| !body.is_empty());
     let Some(http) = &mut intake.call.http else { return Ok(()) };
-    let is_form = media_type(&http.headers) == decode::FORM;
-    if needs_args || is_form {
+    if needs_args || decode::is_form(&http.headers) {
         let decoded = decode::decompress(&http.headers, &body, MAX_INSPECTED_BYTES)?;
-        for (_, method) in
-            form_urlencoded::parse(if is_form { &decoded } else { &[] }).filter(|(name, _)| name == "_method")
-        {
+        for method in decode::method_fields(&http.headers, &decoded) {
             normalise::override_method(http, &method)?;
         }
         if needs_args {
@@ -131,13 +153,15 @@ pub(crate) struct Delivery {
     offers_h2: bool,
     /// For a wrapped server: the operator chose its URL, so the call that policy sees has none.
     wrapped: Option<Http>,
+    /// For a protocol in which hanging up is how a client cancels.
+    pub(crate) hung_up: Option<tokio_util::sync::CancellationToken>,
 }
 
 impl Delivery {
     pub(crate) fn new(parts: Parts, upload: Upload, offers_h2: bool, wrapped: Option<Http>) -> Self {
         let path_and_query =
             parts.uri.into_parts().path_and_query.unwrap_or_else(|| PathAndQuery::from_static("/"));
-        Self { path_and_query, extensions: parts.extensions, upload, offers_h2, wrapped }
+        Self { path_and_query, extensions: parts.extensions, upload, offers_h2, wrapped, hung_up: None }
     }
 
     /// Sends what is not a call to a wrapped server.
@@ -180,10 +204,13 @@ impl Tool for Delivery {
     type Answer = http::Response<Answer>;
 
     async fn deliver(mut self, permit: Permit<'_>) -> Result<Self::Answer, Refusal> {
-        let Permit { intake, route, effect, completion, .. } = permit;
+        let Permit { intake, route, effect, completion, edits, witness, .. } = permit;
         let (upstream, wrapped) = (&intake.caller.config.upstream, self.wrapped.take());
         let http = wrapped.as_ref().or(intake.call.http.as_ref()).ok_or_else(no_destination)?;
 
+        let stamped = edits.headers.clone().map(|headers| Http { headers, ..http.clone() });
+        let http = stamped.as_ref().unwrap_or(http);
+        edits.body.clone().into_iter().for_each(|body| self.upload.replace(body));
         let pinned;
         let route = match route {
             Some(route) => route,
@@ -197,8 +224,22 @@ impl Tool for Delivery {
                 &pinned
             }
         };
-        let response = self.send(upstream, http, route, Some(completion), effect == Effect::Read).await?;
+        let hung_up = self.hung_up.take();
+        let mut response = tokio::select! {
+            biased;
+            sent = self.send(upstream, http, route, Some(completion), effect == Effect::Read) => sent?,
+            Some(()) = async { hung_up.as_ref()?.cancelled().await; Some(()) } => return Err(Code::CallCancelled.because("the client hung up").after_sending()),
+        };
         let status = response.status();
+        if let Some(witness) = witness {
+            let reading = tokio::time::timeout(
+                Duration::from_secs(30),
+                response.body_mut().read_ahead(MAX_WITNESSED_BYTES),
+            );
+            let body = Box::pin(reading).await.ok().flatten().unwrap_or_default();
+            let body = decode::decompress(response.headers(), &body, MAX_WITNESSED_BYTES).unwrap_or_default();
+            *witness = Some(reply_from_http(status, response.headers(), body.into_owned()));
+        }
         completion.status = Some(status.as_u16());
         completion.outcome = if status.as_u16() >= 400 || is_grpc_error(response.headers()) {
             Outcome::Error
@@ -230,6 +271,15 @@ pub(crate) fn relay(
         return for_client(answer).map(|_| Download::default());
     }
     let mut response = for_client(answer).map(Download::upstream);
+    if let Some(ruling) = &completion.ruling {
+        let texts = [
+            ("veda-verdict", Some(ruling.verdict().as_str())),
+            ("veda-confidence", ruling.confidence().map(|confidence| confidence.as_str())),
+        ];
+        response.headers_mut().extend(texts.into_iter().filter_map(|(name, text)| {
+            Some((http::HeaderName::from_static(name), http::HeaderValue::from_static(text?)))
+        }));
+    }
     response.body_mut().cutoff = Some(Cutoff::new(&completion.gateway.watch, &completion.agent));
     response.body_mut().completion = Some(completion);
     response
@@ -251,3 +301,6 @@ pub(crate) fn for_client<B>(mut response: http::Response<B>) -> http::Response<B
     }
     response
 }
+
+/// An answer is read for the id of what was made. A longer one is relayed unread.
+const MAX_WITNESSED_BYTES: usize = 8 << 20;

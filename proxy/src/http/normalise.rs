@@ -6,6 +6,7 @@ use veda_policies::{Endpoint, Http, Scheme, UrlPath};
 
 use super::Request;
 use crate::refusal::{Code, Refusal};
+use crate::upstream::origin_of;
 
 /// Takes the headers out of `parts`, less those that are meant for this hop alone.
 pub(crate) fn request(parts: &mut Parts, tunnel: Option<(Scheme, &Endpoint)>) -> Result<Http, Refusal> {
@@ -87,15 +88,6 @@ pub(super) fn connect(request: &Request) -> Result<Http, Refusal> {
         query: None,
         headers: HeaderMap::new(),
     })
-}
-
-pub(crate) fn origin_of(url: &http::Uri) -> Result<(Scheme, Endpoint), Refusal> {
-    let (scheme, authority) = match (url.scheme_str(), url.authority()) {
-        (Some("http" | "ws"), Some(authority)) => (Scheme::Http, authority),
-        (Some("https" | "wss"), Some(authority)) => (Scheme::Https, authority),
-        _ => return Err(Code::RequestInvalid.because("a URL must start with http:// or https://")),
-    };
-    Ok((scheme, Endpoint::parse(authority.as_str(), Some(scheme.default_port()))?))
 }
 
 /// Removes the headers that describe one connection, and veda's own. Framing is left to hyper.

@@ -146,6 +146,8 @@ fn document(call: Option<Uuid>, refusal: &Refusal) -> Value {
         "status": refusal.code.status().as_u16(),
         "code": refusal.code.as_str(),
         "detail": refusal.detail,
+        // The member that npm and many other clients show.
+        "error": refusal.to_string(),
         "rule": refusal.rule,
         "call": call,
         "hint": refusal.hint(),

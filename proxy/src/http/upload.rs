@@ -55,6 +55,23 @@ impl Upload {
         self.read_while(|_| true).await.map(|()| self.held.clone())
     }
 
+    /// The whole body if it is small enough to hold. A larger one is still sent in full.
+    pub(crate) async fn hold_if_small(&mut self) -> Result<Option<Bytes>, Refusal> {
+        if self.declared_length().is_none_or(|length| length <= MAX_HELD_BYTES) {
+            let read = std::sync::atomic::AtomicU64::new(0);
+            self.read_while(|piece| {
+                read.fetch_add(piece.len() as u64, std::sync::atomic::Ordering::Relaxed) < MAX_HELD_BYTES
+            })
+            .await?;
+        }
+        Ok(self.rest.is_none().then(|| self.held.clone()))
+    }
+
+    /// Sends `body` in place of the one that was held.
+    pub(super) fn replace(&mut self, body: Bytes) {
+        self.held = body;
+    }
+
     /// Reads as far as the first byte that is not padding.
     pub(crate) async fn could_be_json(&mut self) -> Result<bool, Refusal> {
         // No encoding starts with this many NULs, but a disk image may.
@@ -175,6 +192,8 @@ fn broken(error: &hyper::Error) -> Refusal {
 }
 
 pub(crate) const MAX_INSPECTED_BYTES: usize = 32 << 20;
+/// Leaves room for the pieces that are read before a body turns out to be larger.
+const MAX_HELD_BYTES: u64 = 28 << 20;
 /// Bytes of held bodies, across the process.
 static ROOM: Semaphore = Semaphore::const_new(256 << 20);
 const SILENCE: Duration = Duration::from_secs(60);

@@ -13,12 +13,14 @@ use anyhow::Result;
 pub(crate) use self::signals::{Forwarder, termination};
 pub(crate) use self::trust::TrustFiles;
 use crate::config::Config;
+use crate::effects::api::Start;
 use crate::environment::{SECRET_VARIABLES, usage};
 
 #[derive(Clone)]
 pub(crate) struct Launch {
     pub(crate) words: Vec<OsString>,
     pub(crate) variables: Vec<(String, String)>,
+    pub(crate) folder: Option<std::path::PathBuf>,
     withheld: Vec<String>,
 }
 
@@ -29,8 +31,19 @@ impl Launch {
         Self {
             words,
             variables: Vec::new(),
+            folder: None,
             withheld: SECRET_VARIABLES.map(String::from).into_iter().chain(configured).collect(),
         }
+    }
+
+    pub(crate) fn shielded(self, _: &crate::gateway::Gateway) -> Self {
+        self
+    }
+
+    /// How to start the same command again later.
+    pub(crate) fn start(&self) -> Option<Start> {
+        let words = self.words.iter().map(|word| word.to_str().map(str::to_owned)).collect::<Option<_>>()?;
+        Some(Start { words, folder: std::env::current_dir().ok()? })
     }
 
     pub(crate) fn command(&self) -> Result<Command> {
@@ -42,6 +55,7 @@ impl Launch {
             .fold(&mut command, Command::env_remove)
             .args(arguments)
             .envs(self.variables.iter().cloned());
+        self.folder.iter().fold(&mut command, Command::current_dir);
         Ok(command)
     }
 

@@ -23,10 +23,10 @@ use super::message::{self, IdKey, Message};
 use super::reply::{ServerMessage, unbatch};
 use crate::gateway::Gateway;
 use crate::http::decode;
-use crate::http::normalise::{media_type, origin_of};
+use crate::http::normalise::media_type;
 use crate::lock;
 use crate::refusal::{Code, Refusal};
-use crate::upstream::{self, Answer, Head, Payload};
+use crate::upstream::{self, Answer, Head, Payload, origin_of};
 
 /// A wrapped server's `--url`, and the headers that the operator adds to each request.
 #[derive(Clone)]

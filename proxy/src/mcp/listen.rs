@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use http::{HeaderMap, Method, StatusCode, header};
+use http::{HeaderMap, StatusCode, header};
 use veda_policies::{Endpoint, Needs};
 
 use super::bridge::Remote;
-use super::inspect::{Inspection, ask_for_plain_answer, read_message};
+use super::inspect::{Inspection, ask_for_plain_answer, is_oauth, read_message};
 use super::sessions::Sessions;
 use super::tools::Server;
 use crate::gateway::Gateway;
@@ -89,15 +89,7 @@ impl Wrapper {
         ask_for_plain_answer(&mut http);
         let mut inspection = Inspection::new(self.gateway(), &caller, self.server.clone(), &http);
         let is_mcp = is_main || inspection.is_for_legacy_stream();
-        let is_oauth = match http.path.strict() {
-            "/token" | "/register" => http.method == Method::POST,
-            path => {
-                http.method == Method::GET
-                    && upload.is_empty()
-                    && (path == "/authorize" || path.starts_with("/.well-known/"))
-            }
-        };
-        if !(is_mcp || is_oauth)
+        if !(is_mcp || is_oauth(&http, &upload))
             || http.method_override.is_some()
             || http.headers.contains_key(header::UPGRADE)
         {
@@ -110,7 +102,8 @@ impl Wrapper {
             inspection = inspection.with_request(request);
         }
         let mut inspection = Box::new(inspection);
-        let delivery = Delivery::new(parts, upload, false, Some(http));
+        let mut delivery = Delivery::new(parts, upload, false, Some(http));
+        let _waiting = inspection.cancel_on_hangup(&mut delivery);
         if !inspection.is_call() {
             let answer = delivery.pass(self.gateway(), &caller.config.upstream).await?;
             return Ok(if is_mcp {

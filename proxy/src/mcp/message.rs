@@ -8,10 +8,10 @@ use uuid::Uuid;
 use veda_handoff::Presented;
 use veda_policies::{Args, Mcp, McpKind};
 
-use super::raw;
 use crate::pipeline::{Intake, classify};
 use crate::records::operation;
 use crate::refusal::{Code, Refusal};
+use veda_verifiers::raw;
 
 pub(super) struct Message {
     pub(super) bytes: Bytes,
@@ -129,6 +129,17 @@ impl Message {
         self.meta(REVISION_KEY)?.as_str()
     }
 
+    /// What a request of veda's own must carry to be in the same revision.
+    pub(super) fn protocol_meta(&self) -> Option<Value> {
+        let meta = self.params.get("_meta")?.as_object().filter(|_| self.revision().is_some())?;
+        Some(
+            meta.iter()
+                .filter(|(key, _)| key.starts_with("io.modelcontextprotocol/"))
+                .map(|(key, value)| (key.clone(), value.clone()))
+                .collect(),
+        )
+    }
+
     /// What the `Mcp-Name` header repeats.
     pub(super) fn subject(&self) -> Option<&str> {
         let key = match self.method.as_deref()? {
@@ -234,6 +245,18 @@ pub(super) fn error(id: &Value, code: i32, message: &str, data: Value) -> Bytes 
         .into()
 }
 
+/// A call's line, with other arguments.
+pub(super) fn with_arguments(line: &[u8], arguments: &[u8]) -> Option<Bytes> {
+    let (line, arguments) = (std::str::from_utf8(line).ok()?, std::str::from_utf8(arguments).ok()?);
+    Some(
+        raw::splice(
+            line,
+            vec![(raw::at(line, &["params", "arguments"])?, arguments.replace(['\r', '\n'], " "))],
+        )
+        .into(),
+    )
+}
+
 /// The reply to a request that the server will never answer.
 pub(super) fn failure(id: &Value, refusal: &Refusal) -> Bytes {
     error(id, INTERNAL_ERROR, &refusal.to_string(), json!({ "veda/code": refusal.code.as_str() }))
@@ -276,7 +299,8 @@ pub(super) const REVISION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 pub(super) const INVALID_REQUEST: i32 = -32600;
 pub(super) const HEADER_MISMATCH: i32 = -32020;
 const PARSE_ERROR: i32 = -32700;
-const INVALID_PARAMS: i32 = -32602;
+pub(super) const METHOD_NOT_FOUND: i32 = -32601;
+pub(super) const INVALID_PARAMS: i32 = -32602;
 const INTERNAL_ERROR: i32 = -32603;
 /// veda's own, outside the ranges that JSON-RPC and MCP reserve.
 const REFUSED: i32 = -31403;

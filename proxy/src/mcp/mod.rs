@@ -6,6 +6,7 @@
 
 pub(crate) mod bridge;
 pub(crate) mod child;
+pub(crate) mod client;
 mod events;
 mod files;
 pub(crate) mod inspect;
@@ -13,7 +14,6 @@ pub(crate) mod lines;
 pub(crate) mod listen;
 mod message;
 pub(crate) mod parent;
-mod raw;
 pub(crate) mod relay;
 mod reply;
 mod sessions;

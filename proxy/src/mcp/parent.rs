@@ -19,7 +19,7 @@ use uuid::Uuid;
 
 use super::child::ServerProcess;
 use super::lines::{Link, MAX_CLIENT_MESSAGE, MAX_SERVER_MESSAGE, standard_streams};
-use super::relay::Relay;
+use super::relay::{Relay, Whereabouts};
 use crate::home::make_private_folder;
 use crate::launch::Launch;
 use crate::lock;
@@ -97,7 +97,7 @@ impl Host {
             &self.identity.gateway,
             self.identity.caller(),
             &hello.name,
-            true,
+            Whereabouts::Local(None),
             client,
             server,
             std::future::pending(),

@@ -6,19 +6,21 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use uuid::Uuid;
 use veda_policies::Effect;
 
 use super::files;
 use super::lines::{Line, Link};
 use super::message::{self, INVALID_REQUEST, IdKey, Message, Rejection};
-use super::reply::{ServerMessage, unbatch};
+use super::reply::{self, ServerMessage, unbatch};
 use super::tools::Server;
+use crate::effects::api::{Start, ToolLine, reply_from_tool};
 use crate::gateway::Gateway;
 use crate::lock;
 use crate::pipeline::{Answered, Caller, Intake, Permit, Pipeline, Tool, classify};
@@ -29,16 +31,22 @@ pub(crate) struct Relay {
     gateway: Arc<Gateway>,
     caller: Caller,
     server: Server,
-    /// The server shares this machine's files, so they can be checkpointed.
-    is_local: bool,
+    whereabouts: Whereabouts,
     to_client: mpsc::Sender<Bytes>,
     state: Mutex<State>,
     /// Held while veda lists the tools itself, so that it does so once.
     listing: tokio::sync::Mutex<()>,
     server_has_spoken: CancellationToken,
-    /// Calls that have been neither sent nor refused yet.
+    /// Whatever has yet to send the server something: calls being judged, and read-backs.
     unsent: TaskTracker,
     calls: TaskTracker,
+}
+
+pub(crate) enum Whereabouts {
+    Remote,
+    /// It shares this machine's files, so they can be checkpointed. It can be started again only if
+    /// the operator, and not an agent, said how.
+    Local(Option<Start>),
 }
 
 struct State {
@@ -75,7 +83,7 @@ impl Relay {
         gateway: &Arc<Gateway>,
         caller: Caller,
         name: &str,
-        is_local: bool,
+        whereabouts: Whereabouts,
         client: Link,
         server: Link,
         over: impl Future<Output = ()>,
@@ -85,7 +93,7 @@ impl Relay {
             gateway: Arc::clone(gateway),
             caller,
             server: Server::wrapped(name),
-            is_local,
+            whereabouts,
             to_client: client.outgoing,
             state: Mutex::new(state),
             listing: tokio::sync::Mutex::default(),
@@ -177,7 +185,7 @@ impl Relay {
         self: Arc<Self>,
         mut message: Message,
         cancelled: CancellationToken,
-        unsent: tokio_util::task::task_tracker::TaskTrackerToken,
+        unsent: TaskTrackerToken,
     ) {
         let Some(key) = message.request_key() else { return };
         let mut intake =
@@ -193,7 +201,11 @@ impl Relay {
         let reply = Pipeline(Arc::clone(&self.gateway)).submit(intake, delivery).await;
         lock(&self.state).pending.remove(&key);
         let line = match reply.result {
-            Ok(Answered::Forwarded(line, _)) => line,
+            Ok(Answered::Forwarded(line, completion)) => completion
+                .ruling
+                .as_ref()
+                .and_then(|ruling| reply::with_verdict(&line, ruling))
+                .unwrap_or(line),
             Ok(Answered::Planned) => message.planned(reply.call),
             Err(_) if cancelled.is_cancelled() => return,
             Err(refusal) => message.refusal(reply.call, &refusal),
@@ -201,7 +213,7 @@ impl Relay {
         self.send_to_client(line).await;
     }
 
-    async fn describe(&self, message: &mut Message, intake: &mut Intake) -> Result<(), Refusal> {
+    async fn describe(self: &Arc<Self>, message: &mut Message, intake: &mut Intake) -> Result<(), Refusal> {
         message.describe(intake, self.server.name.as_ref())?;
         if intake.call.tool().is_none() {
             return Ok(());
@@ -209,15 +221,27 @@ impl Relay {
         let (tools, config) = (self.tools(message).await, Arc::clone(&intake.caller.config));
         let recipe = config.recipes.catalog.for_server(|tool| tools.contains(tool));
         classify::tool(intake, recipe);
-        if !self.is_local {
+        if intake.recognised.as_ref().is_some_and(|recognised| recognised.resource().is_some()) {
+            intake.is_body_read = true;
+            intake.tools = Some(Arc::new(OwnLine {
+                relay: Arc::clone(self),
+                meta: message.protocol_meta(),
+                _open: self.unsent.token(),
+            }));
+        }
+        if matches!(self.whereabouts, Whereabouts::Remote) {
             return Ok(());
         }
         let mut roots = None;
         if let Some(tool) =
             recipe.and_then(|recipe| recipe.roots_tool.as_ref()).filter(|_| files::needs_roots(intake))
         {
-            let reply =
-                Box::pin(self.ask(message, "tools/call", json!({ "name": tool, "arguments": {} }))).await;
+            let reply = Box::pin(self.ask(
+                message.protocol_meta(),
+                "tools/call",
+                json!({ "name": tool, "arguments": {} }),
+            ))
+            .await;
             roots = reply
                 .and_then(|reply| serde_json::from_slice(&reply.line).ok())
                 .map(|reply| files::roots_in(&reply));
@@ -233,7 +257,9 @@ impl Relay {
         }
         let (mut names, mut params, mut is_refused) = (HashSet::new(), json!({}), false);
         for _ in 0..MAX_PAGES {
-            let Some(page) = Box::pin(self.ask(call, "tools/list", params)).await else { break };
+            let Some(page) = Box::pin(self.ask(call.protocol_meta(), "tools/list", params)).await else {
+                break;
+            };
             names.extend(page.tools);
             is_refused = page.outcome != Outcome::Ok;
             let cursor = ServerMessage::parse(&String::from_utf8_lossy(&page.line))
@@ -247,20 +273,9 @@ impl Relay {
         tools
     }
 
-    /// Sends a request of veda's own, in the same revision as the client's `call`.
-    async fn ask(&self, call: &Message, method: &str, mut params: Value) -> Option<Arrival> {
-        if call.revision().is_some() {
-            let meta = call
-                .params
-                .get("_meta")?
-                .as_object()?
-                .iter()
-                .filter(|(key, _)| key.starts_with("io.modelcontextprotocol/"));
-            params.as_object_mut()?.insert(
-                "_meta".into(),
-                meta.map(|(key, value)| (key.clone(), value.clone())).collect::<Map<_, _>>().into(),
-            );
-        }
+    /// Sends a request of veda's own, with the `meta` that the client's revision needs.
+    async fn ask(&self, meta: Option<Value>, method: &str, mut params: Value) -> Option<Arrival> {
+        params.as_object_mut()?.extend(meta.map(|meta| ("_meta".into(), meta)));
         let id = Value::from(format!("veda-{}", Uuid::new_v4()));
         let (sender, reply) = oneshot::channel();
         lock(&self.state).pending.insert(IdKey::of(&id), Pending::Own(sender));
@@ -382,21 +397,23 @@ struct Delivery {
     key: IdKey,
     line: Bytes,
     cancelled: CancellationToken,
-    unsent: tokio_util::task::task_tracker::TaskTrackerToken,
+    unsent: TaskTrackerToken,
 }
 
 impl Tool for Delivery {
     type Answer = Bytes;
 
     async fn deliver(self, permit: Permit<'_>) -> Result<Bytes, Refusal> {
-        let cancellation = || Code::UpstreamFailed.because("the client cancelled the call");
+        let cancellation = || Code::CallCancelled.because("the client cancelled the call");
         let (sender, mut reply) = oneshot::channel();
         match lock(&self.relay.state).pending.get_mut(&self.key) {
             _ if self.cancelled.is_cancelled() => return Err(cancellation()),
             Some(Pending::Call { reply, .. }) => *reply = Some(sender),
             _ => return Err(server_ended()),
         }
-        self.relay.send_to_server(self.line).await?;
+        let stamped =
+            permit.edits.body.as_ref().and_then(|arguments| message::with_arguments(&self.line, arguments));
+        self.relay.send_to_server(stamped.unwrap_or(self.line)).await?;
         drop(self.unsent);
         // A cancelled write may go on all the same, so it keeps its lock for a little longer.
         let given_up = async {
@@ -411,7 +428,29 @@ impl Tool for Delivery {
             () = given_up => return Err(cancellation().after_sending()),
         };
         permit.completion.outcome = arrival.outcome;
+        if let Some(witness) = permit.witness {
+            *witness = serde_json::from_slice(&arrival.line).ok().as_ref().map(reply_from_tool);
+        }
         Ok(arrival.line)
+    }
+}
+
+/// Keeps the server's input open for as long as a read-back may need it.
+struct OwnLine {
+    relay: Arc<Relay>,
+    meta: Option<Value>,
+    _open: TaskTrackerToken,
+}
+
+impl ToolLine for OwnLine {
+    fn call(&self, params: Value) -> std::pin::Pin<Box<dyn Future<Output = Option<Value>> + Send + '_>> {
+        Box::pin(async {
+            serde_json::from_slice(&self.relay.ask(self.meta.clone(), "tools/call", params).await?.line).ok()
+        })
+    }
+
+    fn start(&self) -> Option<Start> {
+        if let Whereabouts::Local(start) = &self.relay.whereabouts { start.clone() } else { None }
     }
 }
 

@@ -61,6 +61,21 @@ impl<'a> ServerMessage<'a> {
     }
 }
 
+/// A tool's result, with the verdict as one more piece of its content, where the model will read it.
+pub(super) fn with_verdict(line: &[u8], ruling: &veda_verdict::Ruling) -> Option<bytes::Bytes> {
+    let line = std::str::from_utf8(line).ok()?;
+    let content = veda_verifiers::raw::at(line, &["result", "content"])?;
+    let earlier = content.strip_prefix('[')?.strip_suffix(']')?.trim();
+    let verdict = serde_json::json!({ "type": "text", "text": format!("veda verdict: {}: {}", ruling.verdict().as_str(), ruling.reason()) });
+    Some(
+        veda_verifiers::raw::splice(
+            line,
+            vec![(content, format!("[{earlier}{}{verdict}]", if earlier.is_empty() { "" } else { "," }))],
+        )
+        .into(),
+    )
+}
+
 /// The messages in a text: itself, or each element of a batch.
 pub(super) fn unbatch(text: &str) -> Vec<&str> {
     let batch = text

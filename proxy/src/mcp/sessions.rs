@@ -20,8 +20,7 @@ use super::events::{EVENT_STREAM, Event};
 use super::inspect::{accepts_events, read_message};
 use super::lines::{Line, Link};
 use super::message::{self, INVALID_REQUEST, IdKey, Message};
-use super::raw;
-use super::relay::Relay;
+use super::relay::{Relay, Whereabouts};
 use super::reply::ServerMessage;
 use crate::gateway::Gateway;
 use crate::http::{Download, Request, Response, Upload, problem};
@@ -29,6 +28,7 @@ use crate::launch::Launch;
 use crate::lock;
 use crate::pipeline::Caller;
 use crate::refusal::{Code, Refusal};
+use veda_verifiers::raw;
 
 pub(crate) struct Sessions {
     gateway: Arc<Gateway>,
@@ -101,9 +101,10 @@ impl Sessions {
                     &rejection.refusal,
                 )
             }
-            (Some(Ok(message)), None | Some(None))
-                if !message.is("initialize") && (is_sessionless || message.revision().is_some()) =>
-            {
+            (Some(Ok(message)), None | Some(None)) if is_sessionless || message.revision().is_some() => {
+                if let Some(response) = check_sessionless(&parts.headers, &message) {
+                    return Ok(response);
+                }
                 let shared = lock(&self.open).get(&(Arc::clone(&caller.agent), String::new())).cloned();
                 shared
                     .map_or_else(|| self.start(caller, String::new()), Ok)?
@@ -201,7 +202,16 @@ impl Sessions {
                     () = running.expired() => {}
                 }
             };
-            Relay::run(&sessions.gateway, caller, &sessions.name, true, client, server, over).await;
+            Relay::run(
+                &sessions.gateway,
+                caller,
+                &sessions.name,
+                Whereabouts::Local(sessions.launch.start()),
+                client,
+                server,
+                over,
+            )
+            .await;
             lock(&sessions.open).retain(|_, session| !Arc::ptr_eq(session, &running));
             process.stop().await;
         });
@@ -243,6 +253,11 @@ impl Session {
     /// Answers with JSON if the reply is the first thing to come, and with a stream otherwise.
     async fn exchange(self: &Arc<Self>, message: Message, takes_events: bool) -> Response {
         let Some(own_id) = message.id.clone().filter(|_| message.method.is_some()) else {
+            if let (true, Some(cancelled)) =
+                (message.is("notifications/cancelled") && !self.is_shared(), message.params.get("requestId"))
+            {
+                lock(&self.routes).requests.retain(|route| route.key != IdKey::of(cancelled));
+            }
             // Without a session there is no telling whose request a notification is about.
             return if self.is_shared() {
                 problem::empty(StatusCode::ACCEPTED)
@@ -294,7 +309,8 @@ impl Session {
                 }
                 Some(first) if takes_events => break first,
                 Some(_) => {}
-                None => return problem::empty(StatusCode::NOT_FOUND),
+                // It was cancelled, and gets no reply.
+                None => return event_stream().1,
             }
         };
         let (feed, response) = event_stream();
@@ -432,6 +448,40 @@ impl Drop for Exchange {
             runtime.spawn(async move { drop(session.pass(notice.to_string().into()).await) });
         }
     }
+}
+
+/// What the transport itself must refuse. It must not reach the shared process, which may take a
+/// request without a revision for the start of a session.
+fn check_sessionless(headers: &http::HeaderMap, message: &Message) -> Option<Response> {
+    let is_stated =
+        message.revision().is_some() && message.meta("io.modelcontextprotocol/clientCapabilities").is_some();
+    let is_repeated = headers.get(REVISION).map(HeaderValue::as_bytes)
+        == message.revision().map(str::as_bytes)
+        && headers.contains_key("mcp-method")
+        && (message.subject().is_none() || headers.contains_key("mcp-name"));
+    let faults = [
+        (
+            message.is("initialize"),
+            StatusCode::NOT_FOUND,
+            message::METHOD_NOT_FOUND,
+            "this revision has no `initialize`",
+        ),
+        (
+            !is_stated,
+            StatusCode::BAD_REQUEST,
+            message::INVALID_PARAMS,
+            "`params._meta` needs the protocol version and the client's capabilities",
+        ),
+        (
+            !is_repeated,
+            StatusCode::BAD_REQUEST,
+            message::HEADER_MISMATCH,
+            "MCP-Protocol-Version, Mcp-Method and Mcp-Name must repeat the body",
+        ),
+    ];
+    let (id, (_, status, code, text)) =
+        message.id.as_ref().zip(faults.into_iter().find(|(applies, ..)| *applies))?;
+    Some(problem::with_body(status, JSON, message::error(id, code, text, Value::Null)))
 }
 
 fn replace(line: &[u8], values: &[(&[&str], Option<&Value>)]) -> Bytes {

@@ -7,11 +7,11 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use veda_policies::{Http, Mcp, McpKind};
 
-use super::raw;
 use super::reply::ServerMessage;
 use crate::gateway::Gateway;
 use crate::pipeline::{Caller, Intake, classify};
 use crate::refusal::{Code, Refusal};
+use veda_verifiers::raw;
 
 /// An MCP server, as policy and the pins know it.
 #[derive(Clone)]

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use veda_policies::Effect;
-
 use super::Case;
 use super::decide::Decided;
+use super::stamp::{self, Stamp};
 use crate::effects::Locks;
 use crate::refusal::Refusal;
 
 pub(super) struct Admitted {
     pub(super) decided: Decided,
     pub(super) locks: Option<Locks>,
+    pub(super) stamp: Option<Stamp>,
     _sealed: (),
 }
 
@@ -22,13 +22,19 @@ pub(super) async fn admit(case: &mut Case, decided: Decided) -> Result<Admitted,
         Err(denial) => Err(denial.into()),
     };
     taken.or_else(|refusal| case.object(refusal))?;
+    let stamp = stamp::stamp(case, &decided);
+    let on_disk = case
+        .intake
+        .files
+        .iter()
+        .filter(|_| case.is_checkpointed_on_disk())
+        .map(|file| file.root().to_string_lossy().into_owned());
+    let resources: Vec<_> = on_disk.chain(stamp.as_ref().and_then(|stamp| stamp.plan.resource())).collect();
     let mut locks = None;
-    if case.effect == Effect::Reversible && !case.intake.files.is_empty() {
-        let resources =
-            case.intake.files.iter().map(|file| file.root().to_string_lossy().into_owned()).collect();
+    if !resources.is_empty() {
         locks = Some(Locks::acquire(&gateway, case.id, resources).await?);
         // The wait may have been long.
         gateway.watch.view()?.check_halt(&case.intake.call.agent)?;
     }
-    Ok(Admitted { decided, locks, _sealed: () })
+    Ok(Admitted { decided, locks, stamp, _sealed: () })
 }

@@ -1,13 +1,18 @@
-//! Saves what a reversible call will change, with the plan for reading it back.
+//! Saves what a reversible call will change, with the plan for reading any write back.
 
 use std::sync::Arc;
 
+use veda_policies::Effect;
+use veda_verifiers::{Action, Reader};
+
 use super::Case;
 use super::admit::Admitted;
+use super::stamp::Stamp;
 use crate::blocking;
-use crate::effects::{Guarded, Plan, files};
+use crate::effects::api::{Access, ApiPlan, Asker, State, readback};
+use crate::effects::{Guarded, Plan, files, retention};
 use crate::refusal::{Code, Refusal};
-use crate::store::{Job, JobState};
+use crate::store::Job;
 use crate::upstream::Route;
 
 pub(super) struct Checkpointed {
@@ -17,27 +22,63 @@ pub(super) struct Checkpointed {
 }
 
 pub(super) async fn checkpoint(case: &mut Case, admitted: Admitted) -> Result<Checkpointed, Refusal> {
-    let Admitted { decided, locks, .. } = admitted;
-    let mut guarded = None;
-    if let Some(locks) = locks {
-        match save(case).await {
-            Ok(job) => guarded = Some(Guarded { job, locks }),
-            Err(_) if decided.accepts_no_undo => case.effect = veda_policies::Effect::Irreversible,
-            Err(refusal) => case.object(refusal)?,
+    let Admitted { decided, locks, stamp, .. } = admitted;
+    let (saved, plan, access) = match stamp {
+        Some(Stamp { mut plan, access }) => {
+            (Box::pin(save_artifact(case, &mut plan, &access)).await, Some(Plan::Api(plan)), access)
         }
+        None if case.is_checkpointed_on_disk() => match Box::pin(save_files(case)).await {
+            Ok(plan) => (Ok(()), Some(Plan::Files(plan)), Access::default()),
+            Err(refusal) => (Err(refusal), None, Access::default()),
+        },
+        None => return Ok(Checkpointed { route: decided.route, guarded: None, _sealed: () }),
+    };
+    if let (Err(refusal), Effect::Reversible) = (saved, case.effect) {
+        if !decided.accepts_no_undo {
+            case.object(refusal)?;
+        }
+        case.effect = Effect::Irreversible;
+    }
+    let mut guarded = None;
+    if let Some(plan) = plan {
+        let job = Job {
+            task: case.intake.task.clone(),
+            is_reversible: case.effect == Effect::Reversible,
+            ..Job::new(case.id, &case.intake.caller, case.target.clone(), plan)
+        };
+        let process = case.gateway.process.clone();
+        let job = case.gateway.store.run(move |store| store.add_write(job, &process)).await?;
+        guarded = Some(Guarded { gateway: Arc::clone(&case.gateway), job, locks, access });
     }
     Ok(Checkpointed { route: decided.route, guarded, _sealed: () })
 }
 
-async fn save(case: &Case) -> Result<Job, Refusal> {
-    let (intake, vault) = (&case.intake, case.gateway.home.vault());
-    let (files, args) = (intake.files.clone(), intake.call.args.json().cloned().unwrap_or_default());
+async fn save_files(case: &Case) -> Result<files::FilePlan, Refusal> {
+    let (intake, gateway) = (&case.intake, Arc::clone(&case.gateway));
+    let (files, workspace, args) = (
+        intake.files.clone(),
+        intake.workspace.clone(),
+        intake.call.args.json().cloned().unwrap_or_default(),
+    );
     let operation = intake.recognised.as_ref().map(|recognised| Arc::clone(&recognised.operation));
     let captured = blocking(move || {
-        files::capture(&vault, &files, operation.as_ref().map_or(&[], |operation| &operation.expect), args)
-    })
-    .await;
-    let plan = captured.map_err(|error| {
+        let capture = || match &workspace {
+            Some(workspace) => files::capture_workspace(&gateway, workspace),
+            None => files::capture(
+                &gateway.vault(),
+                &files,
+                operation.as_ref().map_or(&[], |operation| &operation.expect),
+                args.clone(),
+            ),
+        };
+        capture().or_else(|error| match error.downcast_ref() {
+            Some(veda_checkpoint::Error::OverQuota(_) | veda_checkpoint::Error::DiskLow(_)) => {
+                retention::collect(&gateway).and_then(|()| capture())
+            }
+            _ => Err(error),
+        })
+    });
+    captured.await.map_err(|error| {
         use veda_checkpoint::Error::{Special, TooLarge};
         let code = if matches!(error.downcast_ref(), Some(Special(_) | TooLarge(_))) {
             Code::CheckpointUnavailable
@@ -45,17 +86,48 @@ async fn save(case: &Case) -> Result<Job, Refusal> {
             Code::CheckpointFailed
         };
         code.because(format!("what this call would change cannot be saved: {error:#}"))
-    })?;
-    let job = Job {
-        call: case.id,
-        run: Arc::clone(&intake.call.run),
-        agent: Arc::clone(&intake.call.agent),
-        task: intake.task.clone(),
-        target: case.target.clone(),
-        undoes: None,
-        state: JobState::Pending,
-        plan: Plan::Files(plan),
+    })
+}
+
+/// Reads what is there before an update or a deletion. Even one that cannot be undone is witnessed by it.
+async fn save_artifact(case: &Case, plan: &mut ApiPlan, access: &Access) -> Result<(), Refusal> {
+    if plan.inquiry.action == Action::Create {
+        return Ok(());
+    }
+    let refuse = |code: Code, cause: &dyn std::fmt::Display| {
+        code.because(format!("what this call would change cannot be saved: {cause}"))
     };
-    let process = case.gateway.process.clone();
-    Ok(case.gateway.store.run(move |store| store.add_job(&job, &process).map(|()| job)).await?)
+    let (id, resource) = plan
+        .inquiry
+        .id
+        .clone()
+        .zip(plan.resource())
+        .ok_or_else(|| refuse(Code::CheckpointUnavailable, &"the call does not say what it changes"))?;
+    readback::finish_earlier(&case.gateway, resource, access)
+        .await
+        .map_err(|error| refuse(Code::CheckpointFailed, &error))?;
+    let asker = Asker::new(&case.gateway, case.intake.caller.clone(), case.id, plan, access.clone());
+    let read =
+        async { Reader::new(&asker, &*asker.recipe(&plan.inquiry.recipe)?, &plan.inquiry)?.read(&id).await }
+            .await;
+    let before = read.map_err(|trouble| {
+        refuse(
+            if trouble.is_transient { Code::CheckpointFailed } else { Code::CheckpointUnavailable },
+            &trouble,
+        )
+    })?;
+    let is_blind = before.is_none()
+        && plan.inquiry.action != Action::Put
+        && case.intake.caller.config.has_credential_for(&case.intake.call);
+    plan.before = Some(
+        State::save(case.gateway.vault(), before, case.effect == Effect::Reversible)
+            .await
+            .map_err(|error| refuse(Code::CheckpointFailed, &error))?,
+    );
+    // The agent's own credential may see what veda's cannot.
+    if is_blind {
+        Err(refuse(Code::CheckpointUnavailable, &"veda's credential does not find it"))
+    } else {
+        Ok(())
+    }
 }

@@ -41,7 +41,8 @@ pub(crate) fn http(intake: &mut Intake) -> Result<(), Refusal> {
 /// Whether what the request is depends on its body.
 pub(crate) fn needs_body(intake: &Intake) -> bool {
     intake.call.http.as_ref().is_some_and(|http| {
-        let request = view(http, http.path.loose().unwrap_or(http.path.strict()), None);
+        let header = |_: &str| None;
+        let request = view(http, http.path.loose().unwrap_or(http.path.strict()), &header, None);
         is_graphql(http)
             || intake.caller.config.recipes.at(&http.endpoint).any(|recipe| recipe.needs_args(request))
     })
@@ -73,7 +74,7 @@ pub(crate) fn set(intake: &mut Intake, operation: &str, is_read: bool) {
 
 fn adopt(intake: &mut Intake, recognised: Recognised) {
     intake.call.operation = recognised.operation.name.clone();
-    intake.call.effect = match recognised.operation.effect {
+    intake.call.effect = match recognised.effect(intake.call.args.json()) {
         veda_verifiers::Effect::Read => Effect::Read,
         veda_verifiers::Effect::Reversible => Effect::Reversible,
         veda_verifiers::Effect::Irreversible => Effect::Irreversible,
@@ -82,8 +83,9 @@ fn adopt(intake: &mut Intake, recognised: Recognised) {
 }
 
 fn recognise(intake: &Intake, http: &Http) -> Result<Option<Recognised>, Refusal> {
-    let find = |path| {
-        let request = view(http, path, intake.call.args.json());
+    let header = |name: &str| Some(http.headers.get(name)?.to_str().unwrap_or("?").to_owned());
+    let find = |path: &str| {
+        let request = view(http, path, &header, intake.call.args.json());
         intake.caller.config.recipes.at(&http.endpoint).find_map(|recipe| recipe.recognise_http(request))
     };
     let found = find(http.path.strict());
@@ -104,9 +106,21 @@ fn recognise(intake: &Intake, http: &Http) -> Result<Option<Recognised>, Refusal
     Ok(found)
 }
 
-fn view<'a>(http: &'a Http, path: &'a str, args: Option<&'a Value>) -> HttpRequest<'a> {
+fn view<'a>(
+    http: &'a Http,
+    path: &'a str,
+    header: &'a dyn Fn(&str) -> Option<String>,
+    args: Option<&'a Value>,
+) -> HttpRequest<'a> {
     let method = http.method_override.as_ref().unwrap_or(&http.method).as_str();
-    HttpRequest { method, path, query: http.query.as_deref().unwrap_or_default(), args }
+    HttpRequest {
+        method,
+        host: http.endpoint.host.as_str(),
+        header,
+        path,
+        query: http.query.as_deref().unwrap_or_default(),
+        args,
+    }
 }
 
 fn is_graphql(http: &Http) -> bool {

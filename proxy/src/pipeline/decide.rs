@@ -13,6 +13,8 @@ pub(super) struct Decided {
     pub(super) route: Option<Route>,
     /// The call may go out even if it cannot be checkpointed.
     pub(super) accepts_no_undo: bool,
+    pub(super) reach: Reach,
+    pub(super) stamps: bool,
     _sealed: (),
 }
 
@@ -36,11 +38,13 @@ pub(super) async fn decide(case: &mut Case, _: Validated) -> Result<Decided, Ref
         Ok(grant) => grant,
         Err(denial) => {
             case.object(denial.into())?;
-            Grant { rule: None, effect: case.effect, irreversible: true, reach: Reach::Observed }
+            Grant { irreversible: true, reach: Reach::Observed, ..Grant::none(case.effect) }
         }
     };
-    (case.effect, case.rule) = (grant.effect, grant.rule);
-    let can_be_undone = case.effect == Effect::Reversible && !case.intake.files.is_empty();
+    (case.effect, case.rule, case.waits) = (grant.effect, grant.rule, grant.waits);
+    let has_resource =
+        case.intake.recognised.as_ref().is_some_and(|recognised| recognised.resource().is_some());
+    let can_be_undone = case.is_checkpointed_on_disk() || (case.effect == Effect::Reversible && has_resource);
     if case.effect != Effect::Read && !can_be_undone && !grant.irreversible {
         case.object(
             Code::CheckpointUnavailable
@@ -62,5 +66,5 @@ pub(super) async fn decide(case: &mut Case, _: Validated) -> Result<Decided, Ref
     };
     // No data class or budget can be configured, so every call that gets here is within them.
     (case.gates.legal_cleared, case.gates.budget_cleared) = (true, true);
-    Ok(Decided { route, accepts_no_undo: grant.irreversible, _sealed: () })
+    Ok(Decided { route, accepts_no_undo: grant.irreversible, reach, stamps: grant.stamps, _sealed: () })
 }

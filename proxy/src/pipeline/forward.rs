@@ -9,8 +9,13 @@ use uuid::Uuid;
 use veda_ledger::{Entry, Status};
 use veda_policies::Effect;
 
+use veda_verdict::Ruling;
+use veda_verifiers::Reply;
+
 use super::record::Recorded;
+use super::stamp::Edits;
 use super::{Answered, Case, Intake};
+use crate::effects::Plan;
 use crate::gateway::Gateway;
 use crate::lock;
 use crate::records::{Completed, Detail, Outcome, event};
@@ -31,6 +36,9 @@ pub(crate) struct Permit<'a> {
     pub(crate) route: Option<&'a Route>,
     pub(crate) effect: Effect,
     pub(crate) completion: &'a mut Completion,
+    pub(crate) edits: &'a Edits,
+    /// Where to put the answer, if a recipe must see it.
+    pub(crate) witness: Option<&'a mut Option<Reply>>,
     _sealed: (),
 }
 
@@ -40,7 +48,15 @@ pub(super) async fn forward<T: Tool>(
     tool: T,
 ) -> Result<Answered<T::Answer>, Refusal> {
     let mut completion = Completion::new(case);
+    let mut answer = None;
+    let witness = recorded
+        .guarded
+        .as_ref()
+        .filter(|guarded| matches!(guarded.job.plan, Plan::Api(_)))
+        .map(|_| &mut answer);
     let permit = Permit {
+        edits: &case.edits,
+        witness,
         intake: &case.intake,
         route: recorded.route.as_ref(),
         effect: case.effect,
@@ -58,7 +74,9 @@ pub(super) async fn forward<T: Tool>(
     }
     if let Some(guarded) = recorded.guarded {
         completion.record();
-        Box::pin(guarded.settle(completion.outcome)).await;
+        let answer = case.intake.recognised.as_ref().map(|recognised| &*recognised.recipe).zip(answer);
+        completion.ruling =
+            Box::pin(guarded.settle(completion.outcome, answer, case.waits)).await.filter(|_| case.waits);
     }
     delivered.map(|answer| Answered::Forwarded(answer, completion))
 }
@@ -72,6 +90,8 @@ pub(crate) struct Completion {
     started: Instant,
     pub(crate) outcome: Outcome,
     pub(crate) status: Option<u16>,
+    /// The verdict, where the rule says that the agent gets it.
+    pub(crate) ruling: Option<Ruling>,
     failure: Option<Refusal>,
     meter: Option<Meter>,
     is_recorded: bool,
@@ -87,6 +107,7 @@ impl Completion {
             started: Instant::now(),
             outcome: Outcome::Unknown,
             status: None,
+            ruling: None,
             failure: None,
             meter: None,
             is_recorded: false,

@@ -12,6 +12,7 @@ mod protect;
 mod rates;
 mod record;
 mod seal;
+mod stamp;
 mod validate;
 
 use std::convert::Infallible;
@@ -33,6 +34,7 @@ pub(crate) use self::identify::{Admits, Caller, Identity};
 pub(crate) use self::rates::Rates;
 pub(crate) use self::record::{OwnCall, record_own};
 pub(crate) use self::validate::{admission_faults, signer};
+use crate::effects::api::ToolLine;
 use crate::effects::paths::NamedFile;
 use crate::gateway::Gateway;
 use crate::records::operation;
@@ -46,7 +48,13 @@ pub(crate) struct Intake {
     pub(crate) envelope: Option<Result<Presented, Fault>>,
     /// The exact bytes of the body or of a tool's arguments, where they were read.
     pub(crate) raw_args: Option<Bytes>,
+    /// There is no more to the body than `raw_args`.
+    pub(crate) is_body_read: bool,
     pub(crate) recognised: Option<Recognised>,
+    /// The server itself, for a recipe that reads back through its tools.
+    pub(crate) tools: Option<Arc<dyn ToolLine>>,
+    /// For a command that may change anything in this folder.
+    pub(crate) workspace: Option<std::path::PathBuf>,
     /// The files on this machine that the arguments name.
     pub(crate) files: Vec<NamedFile>,
     /// The name under which the server's tools are pinned.
@@ -76,6 +84,9 @@ impl Intake {
             task: None,
             envelope: None,
             raw_args: None,
+            is_body_read: false,
+            tools: None,
+            workspace: None,
             recognised: None,
             files: Vec::new(),
             pinned_as: None,
@@ -200,6 +211,8 @@ struct Case {
     overlooked: Option<Refusal>,
     /// The change to its tool's definition that awaits approval.
     change: Option<String>,
+    edits: stamp::Edits,
+    waits: bool,
 }
 
 impl Case {
@@ -216,8 +229,15 @@ impl Case {
             rule: None,
             overlooked: None,
             change: None,
+            edits: stamp::Edits::default(),
+            waits: false,
             intake,
         })
+    }
+
+    fn is_checkpointed_on_disk(&self) -> bool {
+        self.effect == Effect::Reversible
+            && (!self.intake.files.is_empty() || self.intake.workspace.is_some())
     }
 
     /// Refuses, unless the gateway only observes.

@@ -108,7 +108,7 @@ fn append(case: &Case, kind: Kind<'_>) -> io::Result<veda_ledger::Ticket> {
     };
     let time = veda_ledger::timestamp(Timestamp::now());
     let (agent, run, id) = (&*call.agent, &*call.run, Some(case.id));
-    if let Some(job) = job {
+    if let Some(job) = job.filter(|job| job.is_reversible) {
         let metadata =
             records::Checkpointed { checkpoint: gateway.keys.digest(&serde_json::to_vec(&job.plan)?) };
         drop(gateway.ledger.append(

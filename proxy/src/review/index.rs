@@ -33,7 +33,7 @@ impl Review {
     pub(crate) fn refresh(&mut self) -> Result<()> {
         if self.offsets()?.iter().any(|(stream, offset)| self.size(stream) < *offset) {
             self.index.execute_batch(
-                "BEGIN IMMEDIATE; DELETE FROM calls; DELETE FROM runs; DELETE FROM streams; COMMIT",
+                "BEGIN IMMEDIATE; DELETE FROM calls; DELETE FROM runs; DELETE FROM verifications; DELETE FROM streams; COMMIT",
             )?;
         }
         self.catch_up(&self.home.ledger().streams()?)
@@ -124,6 +124,12 @@ fn index_batch(transaction: &Transaction<'_>, home: &Home, stream: &str) -> Resu
                     CallRecord::default()
                 });
                 write!(call.spans, "{number}:{offset} ")?;
+                if span.event_type == event::CONTRACT_VERIFIED {
+                    transaction.execute(
+                        "INSERT INTO verifications VALUES (?1, ?2, ?3)",
+                        (id.as_bytes(), span.workflow_id, span.timestamp),
+                    )?;
+                }
                 call.absorb(span);
             }
             None if span.event_type == event::RUN_STARTED => {
@@ -148,7 +154,19 @@ fn index_batch(transaction: &Transaction<'_>, home: &Home, stream: &str) -> Resu
             &call.phase,
         ]
         .map(|text| (!call.decision.is_empty()).then_some(text));
-        let CallRecord { task, code, rule, outcome, status, verdict, confidence, parent, spans, .. } = call;
+        let CallRecord {
+            task,
+            code,
+            rule,
+            outcome,
+            status,
+            verdict,
+            confidence,
+            parent,
+            spans,
+            verified_at,
+            ..
+        } = call;
         upsert.execute(params![
             id.as_bytes(),
             time,
@@ -167,7 +185,8 @@ fn index_batch(transaction: &Transaction<'_>, home: &Home, stream: &str) -> Resu
             confidence,
             parent,
             phase,
-            spans
+            spans,
+            verified_at
         ])?;
     }
     transaction.execute(
@@ -187,6 +206,7 @@ impl CallRecord {
         keep(&mut self.outcome, metadata.outcome);
         self.status = metadata.status.or(self.status);
         if metadata.verdict.is_some() {
+            self.verified_at = Some(span.timestamp.to_owned());
             (self.verdict, self.confidence) =
                 (metadata.verdict.map(str::to_owned), metadata.confidence.map(str::to_owned));
         }
@@ -214,8 +234,10 @@ CREATE TABLE streams (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, off
 CREATE TABLE runs (id TEXT PRIMARY KEY, agent TEXT NOT NULL, time TEXT NOT NULL);
 CREATE TABLE calls (
   position INTEGER PRIMARY KEY, id BLOB NOT NULL UNIQUE, time, run, agent, task, target, operation, effect, decision,
-  code, rule, outcome, status, verdict, confidence, parent, phase, spans
+  code, rule, outcome, status, verdict, confidence, parent, phase, spans, verified_at
 );
+CREATE TABLE verifications (id BLOB NOT NULL, subject TEXT NOT NULL, time TEXT NOT NULL);
+CREATE INDEX calls_by_parent ON calls (parent) WHERE parent IS NOT NULL;
 CREATE INDEX calls_by_time ON calls (time);
 CREATE INDEX calls_by_run ON calls (run, time);
 CREATE INDEX calls_by_task ON calls (task, time) WHERE task IS NOT NULL;
@@ -224,11 +246,12 @@ CREATE INDEX calls_refused ON calls (time) WHERE decision != 'allowed'";
 
 /// A call's spans may be in several streams, which are indexed in any order.
 const UPSERT: &str = "
-INSERT INTO calls VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)
+INSERT INTO calls VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19)
 ON CONFLICT (id) DO UPDATE SET
   time = coalesce(?2, time), run = coalesce(?3, run), agent = coalesce(?4, agent), task = coalesce(?5, task),
   target = coalesce(?6, target), operation = coalesce(?7, operation), effect = coalesce(?8, effect),
   decision = coalesce(?9, decision), code = coalesce(?10, code), rule = coalesce(?11, rule),
-  outcome = coalesce(?12, outcome), status = coalesce(?13, status), verdict = coalesce(?14, verdict),
-  confidence = iif(?14 IS NULL, confidence, ?15), parent = coalesce(?16, parent), phase = coalesce(?17, phase),
+  outcome = coalesce(?12, outcome), status = coalesce(?13, status), verdict = iif(?19 > coalesce(verified_at, ''), ?14, verdict),
+  confidence = iif(?19 > coalesce(verified_at, ''), ?15, confidence),
+  verified_at = iif(?19 > coalesce(verified_at, ''), ?19, verified_at), parent = coalesce(?16, parent), phase = coalesce(?17, phase),
   spans = spans || ?18";

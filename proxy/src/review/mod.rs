@@ -55,6 +55,8 @@ pub(crate) struct CallRecord {
     pub(crate) confidence: Option<String>,
     pub(crate) parent: Option<String>,
     pub(crate) phase: String,
+    /// When the verdict was given. A call may be verified more than once.
+    pub(crate) verified_at: Option<String>,
     /// Its place in the index, which only grows.
     #[serde(skip)]
     pub(crate) position: i64,

@@ -1,6 +1,6 @@
 //! Calls, runs and groups, from the index; spans and details, from the files that it points into.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -25,6 +25,8 @@ pub(crate) struct Filter {
     /// Only calls that were not simply allowed.
     pub(crate) is_refused: bool,
     pub(crate) is_write: bool,
+    /// Only the requests that veda made on behalf of this call. They are in no other list.
+    pub(crate) children_of: Option<Uuid>,
     /// Only calls indexed after this position, in that order.
     pub(crate) after: Option<i64>,
     /// Only the newest so many.
@@ -59,6 +61,7 @@ pub(crate) struct CallDetail {
     pub(crate) spans: Vec<Value>,
     pub(crate) evidence: Option<Evidence>,
     pub(crate) checks: Vec<Judgement>,
+    pub(crate) children: Vec<CallRecord>,
     #[serde(skip)]
     pub(crate) change: Option<String>,
 }
@@ -182,58 +185,106 @@ impl Review {
 
     pub(crate) fn call(&self, id: Uuid) -> Result<CallDetail> {
         let record = self.calls(&Subject::Call(id).into())?.pop().context("the call is not in the ledger")?;
-        let (layout, mut spans, mut streams) = (self.home.ledger(), Vec::<Value>::new(), BTreeSet::new());
-        for (number, offset) in record.spans.split_whitespace().filter_map(|place| place.split_once(':')) {
-            let stream: String =
-                self.index
-                    .query_row("SELECT name FROM streams WHERE number = ?1", [number], |row| row.get(0))?;
-            let mut lines = Lines::open(&layout.spans(&stream), offset.parse()?)?;
+        let spans = self.spans(&record)?;
+        let detail = self.details(std::slice::from_ref(&record))?.remove(&id).unwrap_or_default();
+        Ok(CallDetail {
+            handoff: spans.iter().find_map(|span| span.pointer("/metadata/handoff")).cloned(),
+            checks: detail.evidence.iter().flat_map(Evidence::judgements).collect(),
+            children: self.calls(&Filter { children_of: Some(id), ..Filter::default() })?,
+            reason: detail.reason,
+            args: detail.args,
+            query: detail.query,
+            presented: detail.presented,
+            evidence: detail.evidence,
+            change: detail.change,
+            record,
+            spans,
+        })
+    }
+
+    /// What is kept beside the chain for these calls. Each file is read once.
+    pub(crate) fn details(&self, calls: &[CallRecord]) -> Result<HashMap<Uuid, Detail>> {
+        let wanted: HashSet<_> = calls.iter().map(|call| call.call.as_bytes()).collect();
+        let numbers: BTreeSet<_> =
+            calls.iter().flat_map(CallRecord::places).map(|(number, _)| number).collect();
+        let mut details = HashMap::<Uuid, Detail>::new();
+        for number in numbers {
+            let mut lines = Lines::open(&self.home.ledger().details(&self.stream_name(number)?), 0)?;
+            while let Some(line) = lines.next_whole()? {
+                let id = memchr::memmem::find(line, b"\"call\":\"")
+                    .and_then(|start| line.get(start + 8..start + 44));
+                if let Some(detail) = id
+                    .filter(|id| wanted.contains(id))
+                    .and_then(|_| serde_json::from_slice::<Detail>(line).ok())
+                {
+                    details.entry(detail.call).or_default().absorb(detail);
+                }
+            }
+        }
+        Ok(details)
+    }
+
+    /// The newest verdict on a call, or on a run's contract: its id, its evidence's digest in the chain, and the evidence.
+    pub(crate) fn newest_verdict(&self, subject: &Subject) -> Result<Option<(Uuid, String, Detail)>> {
+        let newest = "SELECT id FROM verifications WHERE subject = ?1 ORDER BY time DESC LIMIT 1";
+        let id = match subject {
+            Subject::Call(id) => Some(*id),
+            _ => self
+                .index
+                .query_row(newest, [subject.id()], |row| row.get(0).map(Uuid::from_bytes))
+                .optional()?,
+        };
+        let Some(id) = id else { return Ok(None) };
+        let spans =
+            self.index
+                .query_row("SELECT spans FROM calls WHERE id = ?1", [id.as_bytes()], |row| row.get(0))?;
+        let record = CallRecord { call: id.to_string(), spans, ..CallRecord::default() };
+        let digest = self
+            .spans(&record)?
+            .iter()
+            .rev()
+            .find_map(|span| Some(span.pointer("/metadata/evidence")?.as_str()?.to_owned()));
+        let detail = self.details(&[record])?.remove(&id).unwrap_or_default();
+        Ok(digest.map(|digest| (id, digest, detail)))
+    }
+
+    /// In milliseconds since 1970. A task starts with its first call.
+    pub(crate) fn started_at(&self, subject: &Subject) -> Result<Option<i64>> {
+        let query = if let Subject::Run(_) = subject {
+            "SELECT min(time) FROM runs WHERE id = ?1"
+        } else {
+            "SELECT min(time) FROM calls WHERE task = ?1"
+        };
+        let time: Option<String> = self.index.query_row(query, [subject.id()], |row| row.get(0))?;
+        Ok(time.and_then(|time| time.parse().ok()).map(Timestamp::as_millisecond))
+    }
+
+    /// Oldest first.
+    fn spans(&self, call: &CallRecord) -> Result<Vec<Value>> {
+        let mut spans = Vec::<Value>::new();
+        for (number, offset) in call.places() {
+            let mut lines =
+                Lines::open(&self.home.ledger().spans(&self.stream_name(number)?), offset.parse()?)?;
             spans.push(
                 lines
                     .next_whole()?
                     .and_then(|line| serde_json::from_slice(line).ok())
                     .context("a span cannot be read; run `veda ledger verify`")?,
             );
-            streams.insert(stream);
         }
         spans.sort_by_key(|span| span.get("timestamp").and_then(Value::as_str).map(str::to_owned));
-        let handoff = spans.iter().find_map(|span| span.pointer("/metadata/handoff")).cloned();
-        let mut call = CallDetail {
-            record,
-            reason: None,
-            args: None,
-            query: None,
-            handoff,
-            presented: None,
-            spans,
-            evidence: None,
-            checks: Vec::new(),
-            change: None,
-        };
-        for stream in streams {
-            let mut lines = Lines::open(&layout.details(&stream), 0)?;
-            while let Some(line) = lines.next_whole()? {
-                let is_about_it = line
-                    .get(..80)
-                    .is_none_or(|start| memchr::memmem::find(start, call.record.call.as_bytes()).is_some());
-                if let Some(detail) = is_about_it
-                    .then(|| serde_json::from_slice::<Detail>(line).ok())
-                    .flatten()
-                    .filter(|detail| detail.call == id)
-                {
-                    (call.reason, call.args, call.query) = (
-                        detail.reason.or(call.reason),
-                        detail.args.or(call.args),
-                        detail.query.or(call.query),
-                    );
-                    call.change = detail.change.or(call.change);
-                    (call.presented, call.evidence) =
-                        (detail.presented.or(call.presented), detail.evidence.or(call.evidence));
-                }
-            }
-        }
-        call.checks = call.evidence.iter().flat_map(Evidence::judgements).collect();
-        Ok(call)
+        Ok(spans)
+    }
+
+    fn stream_name(&self, number: &str) -> Result<String> {
+        Ok(self.index.query_row("SELECT name FROM streams WHERE number = ?1", [number], |row| row.get(0))?)
+    }
+}
+
+impl CallRecord {
+    /// Each span's stream number and offset.
+    fn places(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.spans.split_whitespace().filter_map(|place| place.split_once(':'))
     }
 }
 
@@ -247,6 +298,7 @@ impl Filter {
         });
         let tests = [
             subject,
+            self.children_of.map(|parent| ("parent = ?", text(&parent.to_string()))),
             self.agent.as_ref().map(|agent| ("agent = ?", text(agent))),
             self.code.as_ref().map(|code| ("code = ?", text(&code.to_uppercase()))),
             self.since.map(|since| ("time >= ?", text(&veda_ledger::timestamp(since)))),
@@ -254,6 +306,13 @@ impl Filter {
         ];
         let (mut conditions, parameters): (Vec<_>, _) = tests.into_iter().flatten().unzip();
         conditions.push(if self.is_refused { "decision != 'allowed'" } else { "decision IS NOT NULL" });
+        if !matches!(self.subject, Some(Subject::Call(_))) {
+            conditions.push(if self.children_of.is_some() {
+                "operation = 'veda.request'"
+            } else {
+                "operation NOT IN ('veda.request', 'veda.workspace')"
+            });
+        }
         conditions.extend(self.is_write.then_some("effect != 'read'"));
         (conditions.join(" AND "), parameters)
     }
@@ -280,6 +339,7 @@ fn record(row: &Row<'_>) -> rusqlite::Result<CallRecord> {
         parent: row.get(16)?,
         phase: row.get(17)?,
         spans: row.get(18)?,
+        verified_at: row.get(19)?,
     };
     if call.phase == "2" && matches!(call.decision.as_str(), "allowed" | "would_refuse") {
         call.outcome.get_or_insert_with(|| "unknown".into());

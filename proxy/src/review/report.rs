@@ -36,12 +36,15 @@ impl Report {
         let judged =
             |verdict: &str| writes.iter().filter(|call| call.verdict.as_deref() == Some(verdict)).count();
         let jobs = store.jobs(&subject)?;
-        let saved: std::collections::HashSet<_> = jobs.iter().map(|job| job.call.to_string()).collect();
+        let is_harmless = |job: &&crate::store::Job| job.is_reversible || job.state == JobState::Unchanged;
+        let saved: std::collections::HashSet<_> =
+            jobs.iter().filter(is_harmless).map(|job| job.call.to_string()).collect();
         let is_irreversible = |call: &&CallRecord| {
-            let has_no_checkpoint = call.effect == "irreversible" || !saved.contains(&call.call);
+            let has_failed =
+                call.outcome.as_deref() == Some("error") && call.status.is_none_or(|status| status < 500);
             call.was_sent()
-                && call.outcome.as_deref() != Some("error")
-                && has_no_checkpoint
+                && !has_failed
+                && !saved.contains(&call.call)
                 && call.operation != operation::SESSION
         };
         Ok(Self {
@@ -58,7 +61,9 @@ impl Report {
                 .collect(),
             undoable: jobs
                 .iter()
-                .filter(|job| matches!(job.state, JobState::Undoable | JobState::Pending))
+                .filter(|job| {
+                    job.is_reversible && matches!(job.state, JobState::Undoable | JobState::Pending)
+                })
                 .count(),
             irreversible: writes.iter().filter(is_irreversible).cloned().collect(),
             refusals,

@@ -1,12 +1,14 @@
 //! A job is what must outlive a write's process: how to read its result back, and how to undo it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Access, Result, Store, now};
+use super::{Access, Result, Sql, Store, now};
 use crate::effects::Plan;
+use crate::pipeline::Caller;
 use crate::records::Subject;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -18,49 +20,151 @@ pub(crate) struct Job {
     pub(crate) target: String,
     /// For an undo, the call that it takes back.
     pub(crate) undoes: Option<Uuid>,
+    pub(crate) is_reversible: bool,
     #[serde(skip)]
     pub(crate) state: JobState,
+    /// When to read it back next.
+    #[serde(skip)]
+    pub(crate) due_at: Option<i64>,
     pub(crate) plan: Plan,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum JobState {
-    /// Not read back yet.
+    /// It has no verdict yet.
     #[default]
     Pending,
     Undoable,
+    /// It happened, or may have, and cannot be undone.
+    Final,
     /// The call changed nothing.
     Unchanged,
     Undone,
+    /// Its checkpoint was past the age limit.
+    Expired,
 }
 
 impl Job {
-    pub(super) fn from_rows(rows: Vec<(JobState, String)>) -> Result<Vec<Self>> {
-        rows.into_iter().map(|(state, job)| Ok(Self { state, ..serde_json::from_str(&job)? })).collect()
+    pub(crate) fn new(call: Uuid, caller: &Caller, target: String, plan: Plan) -> Self {
+        let (run, agent) = (Arc::clone(&caller.run), Arc::clone(&caller.agent));
+        Self {
+            call,
+            run,
+            agent,
+            task: None,
+            target,
+            undoes: None,
+            is_reversible: true,
+            state: JobState::Pending,
+            due_at: None,
+            plan,
+        }
+    }
+
+    /// `query` gives the columns `state, due_at, job`.
+    pub(super) fn select(sql: &mut Sql<'_>, query: &str, parameters: impl Serialize) -> Result<Vec<Self>> {
+        let rows: Vec<(_, _, String)> = sql.rows(query, parameters)?;
+        rows.into_iter()
+            .map(|(state, due_at, job)| Ok(Self { state, due_at, ..serde_json::from_str(&job)? }))
+            .collect()
+    }
+
+    fn marker(&self) -> Option<&str> {
+        if let Plan::Api(plan) = &self.plan { plan.inquiry.marker.as_deref() } else { None }
+    }
+
+    fn insert(&self, sql: &mut Sql<'_>, process: &str) -> Result<()> {
+        let inserted = sql.execute(
+            "INSERT INTO jobs (call, position, run, task, state, process, created_at, resource, marker, job)
+             VALUES (?1, (SELECT coalesce(max(position), 0) + 1 FROM jobs), ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)",
+            (
+                self.call,
+                &self.run,
+                &self.task,
+                self.state,
+                process,
+                now(),
+                self.plan.resource(),
+                self.marker(),
+                serde_json::to_string(self)?,
+            ),
+        );
+        inserted.map(drop)
+    }
+
+    /// An undo by another process in the meantime stands.
+    fn update(&self, sql: &mut Sql<'_>) -> Result<()> {
+        let updated = sql.execute(
+            "UPDATE jobs SET state = ?2, due_at = ?3, resource = ?4, job = ?5 WHERE call = ?1 AND state != 'undone'",
+            (self.call, self.state, self.due_at, self.plan.resource(), serde_json::to_string(self)?),
+        );
+        updated.map(drop)
     }
 }
 
 impl Store {
     pub(crate) fn add_job(&self, job: &Job, process: &str) -> Result<()> {
+        self.transact(Access::Durable("jobs"), |sql| job.insert(sql, process))
+    }
+
+    /// The same for an agent's write. One that repeats an earlier call's marker takes over its window.
+    pub(crate) fn add_write(&self, mut job: Job, process: &str) -> Result<Job> {
         self.transact(Access::Durable("jobs"), |sql| {
-            let added = sql.execute(
-                "INSERT INTO jobs (call, position, run, task, state, process, created_at, job)
-                 VALUES (?1, (SELECT coalesce(max(position), 0) + 1 FROM jobs), ?2, ?3, ?4, ?5, ?6, ?7)",
-                (job.call, &job.run, &job.task, job.state, process, now(), serde_json::to_string(job)?),
-            );
-            added.map(drop)
+            let earlier = "SELECT state, due_at, job FROM jobs WHERE marker = ?1 AND state != 'unchanged' ORDER BY position LIMIT 1";
+            if let (Some(first), Plan::Api(plan)) = (Job::select(sql, earlier, [job.marker()])?.pop(), &mut job.plan)
+                && let Plan::Api(first_plan) = first.plan
+            {
+                (plan.repeats, plan.inquiry.sent_at) = (Some((first.call, first.run)), first_plan.inquiry.sent_at);
+            }
+            job.insert(sql, process).map(|()| job)
         })
     }
 
     pub(crate) fn update_job(&self, job: &Job) -> Result<()> {
-        self.transact(Access::Durable("jobs"), |sql| {
-            sql.execute(
-                "UPDATE jobs SET state = ?2, job = ?3 WHERE call = ?1",
-                (job.call, job.state, serde_json::to_string(job)?),
-            )
-            .map(drop)
-        })
+        // Only an undo depends on what is in it; a verdict that is lost is simply found again.
+        let access = if job.is_reversible { Access::Durable("jobs") } else { Access::Fleeting("jobs") };
+        self.transact(access, |sql| job.update(sql))
+    }
+
+    /// On the agent's path, so not synced: without it, the job is settled as if no answer had come.
+    pub(crate) fn note_answer(&self, job: &Job) -> Result<()> {
+        self.transact(Access::Fleeting("jobs"), |sql| job.update(sql))
+    }
+
+    /// Up to `most` of a process's jobs that are due, each put off for two minutes so that it is not
+    /// taken twice; and when the next one falls due.
+    pub(crate) fn claim_due_jobs(&self, process: &str, most: usize) -> Result<(Vec<Uuid>, Option<i64>)> {
+        let next: Vec<Option<i64>> = self.transact(Access::Read, |sql| {
+            sql.column("SELECT min(due_at) FROM jobs WHERE process = ?1 AND due_at IS NOT NULL", [process])
+        })?;
+        let next = next.into_iter().flatten().next();
+        if next.is_none_or(|next| next > now()) {
+            return Ok((Vec::new(), next));
+        }
+        let claim = "UPDATE jobs SET due_at = ?2 + 120000 WHERE call IN
+                     (SELECT call FROM jobs WHERE process = ?1 AND due_at <= ?2 ORDER BY due_at LIMIT ?3) RETURNING call";
+        Ok((self.transact(Access::Fleeting("jobs"), |sql| sql.column(claim, (process, now(), most)))?, next))
+    }
+
+    /// Whether any of a process's answered writes still has no verdict.
+    pub(crate) fn has_unjudged_jobs(&self, process: &str) -> Result<bool> {
+        let query =
+            "SELECT call FROM jobs WHERE process = ?1 AND state = 'pending' AND due_at IS NOT NULL LIMIT 1";
+        self.transact(Access::Read, |sql| Ok(!sql.column::<Uuid>(query, [process])?.is_empty()))
+    }
+
+    /// The answered writes to a resource that are still being read back, oldest first.
+    pub(crate) fn jobs_awaiting(&self, resource: &str) -> Result<Vec<Job>> {
+        let query = "SELECT state, due_at, job FROM jobs WHERE resource = ?1 AND due_at IS NOT NULL ORDER BY position";
+        self.transact(Access::Read, |sql| Job::select(sql, query, [resource]))
+    }
+
+    /// Whether a later write went to the same resource.
+    pub(crate) fn is_superseded(&self, call: Uuid) -> Result<bool> {
+        let query = "SELECT later.call FROM jobs this JOIN jobs later ON later.resource = this.resource AND later.position > this.position
+                     WHERE this.call = ?1 AND later.state != 'unchanged' AND (later.marker IS NULL OR later.marker != coalesce(this.marker, '')) LIMIT 1";
+        self.transact(Access::Read, |sql| Ok(!sql.column::<Uuid>(query, [call])?.is_empty()))
     }
 
     /// Marks a call as undone. If it was itself an undo, what it undid is in force again, and so on.
@@ -69,10 +173,11 @@ impl Store {
             let mut next = Some(call);
             for state in [JobState::Undone, JobState::Undoable].into_iter().cycle() {
                 let Some(call) = next else { break };
-                let marked = Job::from_rows(sql.rows(
-                    "UPDATE jobs SET state = ?2 WHERE call = ?1 RETURNING state, job",
+                let marked = Job::select(
+                    sql,
+                    "UPDATE jobs SET state = ?2, due_at = NULL WHERE call = ?1 RETURNING state, due_at, job",
                     (call, state),
-                )?)?;
+                )?;
                 next = marked.first().and_then(|job| job.undoes);
             }
             Ok(())
@@ -81,12 +186,37 @@ impl Store {
 
     /// The jobs of a call, a run or a task, newest first.
     pub(crate) fn jobs(&self, subject: &Subject) -> Result<Vec<Job>> {
-        let query =
-            format!("SELECT state, job FROM jobs WHERE {} = ?1 ORDER BY position DESC", subject.kind());
-        self.transact(Access::Read, |sql| Job::from_rows(sql.rows(&query, [subject.id()])?))
+        let query = format!(
+            "SELECT state, due_at, job FROM jobs WHERE {} = ?1 ORDER BY position DESC",
+            subject.kind()
+        );
+        self.transact(Access::Read, |sql| Job::select(sql, &query, [subject.id()]))
     }
 
     pub(crate) fn job(&self, call: Uuid) -> Result<Option<Job>> {
         Ok(self.jobs(&Subject::Call(call))?.pop())
+    }
+
+    pub(crate) fn expire_jobs(&self, keep: Duration) -> Result<()> {
+        let oldest = now() - i64::try_from(keep.as_millis()).unwrap_or_default();
+        self.transact(Access::Durable("jobs"), |sql| {
+            sql.execute(
+                "UPDATE jobs SET state = 'expired' WHERE state = 'undoable' AND created_at < ?1",
+                [oldest],
+            )
+            .map(drop)
+        })
+    }
+
+    /// Those whose checkpoints may yet be needed. An undone call is undoable again once its undo is undone.
+    pub(crate) fn jobs_with_checkpoints(&self) -> Result<Vec<Job>> {
+        let mut jobs = self.transact(Access::Read, |sql| Job::select(sql, "SELECT state, due_at, job FROM jobs WHERE state IN ('pending', 'undoable', 'undone') ORDER BY position DESC", ()))?;
+        let mut revivable = std::collections::HashSet::new();
+        jobs.retain(|job| {
+            let is_needed = job.state != JobState::Undone || revivable.contains(&job.call);
+            revivable.extend(job.undoes.filter(|_| is_needed));
+            is_needed
+        });
+        Ok(jobs)
     }
 }

@@ -103,7 +103,7 @@ impl Sql<'_> {
 }
 
 /// Times are stored as milliseconds since 1970.
-fn now() -> i64 {
+pub(crate) fn now() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }
 

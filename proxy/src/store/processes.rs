@@ -30,7 +30,8 @@ impl Store {
     pub(crate) fn leave(&self, process: &str) -> Result<()> {
         self.transact(Access::Fleeting("processes"), |sql| {
             sql.execute("DELETE FROM locks WHERE process = ?1", [process])?;
-            sql.execute("DELETE FROM processes WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE state = 'pending' AND process = ?1)", [process]).map(drop)
+            sql.execute("DELETE FROM processes WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE state = 'pending' AND process = ?1)
+                 AND NOT EXISTS (SELECT 1 FROM jobs WHERE due_at IS NOT NULL AND process = ?1)", [process]).map(drop)
         })
     }
 
@@ -49,7 +50,8 @@ impl Store {
             inherited.extend(self.transact(Access::Durable("processes"), |sql| {
                 sql.execute("DELETE FROM locks WHERE process = ?1", [&dead.id])?;
                 sql.execute("DELETE FROM processes WHERE id = ?1", [&dead.id])?;
-                Job::from_rows(sql.rows("UPDATE jobs SET process = ?1 WHERE state = 'pending' AND process = ?2 RETURNING state, job", [heir, &dead.id])?)
+                let mut take = |which: &str| Job::select(sql, &format!("UPDATE jobs SET process = ?1 WHERE {which} AND process = ?2 RETURNING state, due_at, job"), [heir, &dead.id]);
+                Ok([take("state = 'pending'")?, take("due_at IS NOT NULL")?].concat())
             })?);
         }
         Ok(inherited)

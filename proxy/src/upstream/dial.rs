@@ -23,6 +23,12 @@ use crate::refusal::{Code, Refusal};
 pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
+impl std::fmt::Debug for dyn Io {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("a connection")
+    }
+}
+
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
 impl Upstream {
@@ -113,9 +119,7 @@ impl Upstream {
             status if status.is_success() => {
                 Ok((Box::new(TokioIo::new(hyper::upgrade::on(response).await?)), None))
             }
-            StatusCode::PROXY_AUTHENTICATION_REQUIRED => {
-                Err("the upstream proxy answered 407; check its credentials in [upstream]".into())
-            }
+            StatusCode::PROXY_AUTHENTICATION_REQUIRED => Err(PROXY_REFUSED.into()),
             status => Err(format!("the upstream proxy answered {status}").into()),
         }
     }
@@ -148,4 +152,5 @@ async fn first_to_connect(addresses: &[SocketAddr]) -> io::Result<(TcpStream, So
 }
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const PROXY_REFUSED: &str = "the upstream proxy answered 407; check its credentials in [upstream]";
 const MAX_HEAD_BYTES: u32 = 256 << 10;

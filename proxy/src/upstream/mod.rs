@@ -1,6 +1,8 @@
 //! The only way out: resolve, guard, dial and pool.
 
+mod credentials;
 mod dial;
+mod fetch;
 mod pool;
 mod route;
 mod settings;
@@ -12,7 +14,9 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use veda_policies::{Endpoint, Mistake, Scheme};
 
+pub(crate) use self::credentials::{CredentialSection, Credentials};
 pub(crate) use self::dial::Io;
+pub(crate) use self::fetch::Fetch;
 pub(crate) use self::pool::Answer;
 use self::pool::{Origin, Pool};
 pub(crate) use self::route::Route;
@@ -117,6 +121,13 @@ impl Upstream {
             };
             let request = self.request(head, route, connection.is_h2(), body)?;
             match connection.send(request).await {
+                // Relayed, it would read as veda's own demand for a token.
+                Ok(response)
+                    if route.is_proxied()
+                        && response.status() == http::StatusCode::PROXY_AUTHENTICATION_REQUIRED =>
+                {
+                    return Err(Code::UpstreamFailed.because(dial::PROXY_REFUSED));
+                }
                 Ok(response) => return Ok(response.map(|body| Answer::new(body, connection))),
                 Err((error, unsent)) => {
                     let was_sent = unsent.is_none();
@@ -179,6 +190,15 @@ impl Upstream {
         *request.version_mut() = if is_h2 { Version::HTTP_2 } else { Version::HTTP_11 };
         Ok(request)
     }
+}
+
+pub(crate) fn origin_of(url: &Uri) -> Result<(Scheme, Endpoint), Refusal> {
+    let (scheme, authority) = match (url.scheme_str(), url.authority()) {
+        (Some("http" | "ws"), Some(authority)) => (Scheme::Http, authority),
+        (Some("https" | "wss"), Some(authority)) => (Scheme::Https, authority),
+        _ => return Err(Code::RequestInvalid.because("a URL must start with http:// or https://")),
+    };
+    Ok((scheme, Endpoint::parse(authority.as_str(), Some(scheme.default_port()))?))
 }
 
 /// HTTP/2 may split the cookies over several fields, and HTTP/1.1 may not.

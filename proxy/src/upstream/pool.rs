@@ -1,5 +1,6 @@
 //! Connections that are kept for the next call.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,6 +12,7 @@ use bytes::Bytes;
 use dashmap::DashMap;
 use http::{Request, Response};
 use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use veda_policies::{Endpoint, Scheme};
@@ -149,13 +151,31 @@ impl Connection {
 
 /// A response's body. Its connection goes back to the pool when it is dropped.
 pub(crate) struct Answer {
+    /// What was read ahead, and is still to be passed on.
+    held: VecDeque<hyper::Result<Frame<Bytes>>>,
     body: Incoming,
     connection: Option<Connection>,
 }
 
 impl Answer {
     pub(super) fn new(body: Incoming, connection: Connection) -> Self {
-        Self { body, connection: Some(connection) }
+        Self { held: VecDeque::new(), body, connection: Some(connection) }
+    }
+
+    /// A copy of the whole body, if it ends well within `limit` bytes. It is still relayed as it came.
+    pub(crate) async fn read_ahead(&mut self, limit: usize) -> Option<Vec<u8>> {
+        let mut copy = Vec::new();
+        while let Some(frame) = self.body.frame().await {
+            let is_broken = frame
+                .as_ref()
+                .map(|frame| copy.extend_from_slice(frame.data_ref().map_or(&[], |piece| piece)))
+                .is_err();
+            self.held.push_back(frame);
+            if is_broken || copy.len() > limit {
+                return None;
+            }
+        }
+        Some(copy)
     }
 }
 
@@ -167,15 +187,17 @@ impl http_body::Body for Answer {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        Pin::new(&mut self.body).poll_frame(context)
+        self.held
+            .pop_front()
+            .map_or_else(|| Pin::new(&mut self.body).poll_frame(context), |frame| Poll::Ready(Some(frame)))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.held.is_empty() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        if self.held.is_empty() { self.body.size_hint() } else { SizeHint::new() }
     }
 }
 

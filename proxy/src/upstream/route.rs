@@ -22,6 +22,11 @@ pub(super) enum Way {
 }
 
 impl Route {
+    /// Whether it stays on this machine.
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(&self.0, Way::Direct(addresses) if addresses.iter().all(|address| address.ip().is_loopback()))
+    }
+
     pub(super) fn is_proxied(&self) -> bool {
         matches!(self.0, Way::Proxied)
     }

@@ -21,6 +21,10 @@ pub enum Predicate {
     AtMost(Value),
     Exists,
     Absent,
+    /// Absent, null or empty text.
+    Unset,
+    /// Two spellings of one RFC 3339 time.
+    SameTime(Value),
     /// The hex digest of a text.
     Sha256(Value),
     /// What to expect could not be worked out.
@@ -45,6 +49,7 @@ impl Assertion {
             (Predicate::Unknown, _) => return Truth::Unknown("what to expect could not be worked out"),
             (Predicate::Exists, _) => Some(is_there),
             (Predicate::Absent, _) => Some(!is_there),
+            (Predicate::Unset, _) => Some(!is_there || found == Some(&Value::Text(String::new()))),
             (_, None) => return Truth::Unknown("the field is missing"),
             (Predicate::Equals(wanted), Some(found)) => Some(found.is_same(wanted)),
             (Predicate::NotEquals(unwanted), Some(found)) => Some(!found.is_same(unwanted)),
@@ -69,6 +74,9 @@ impl Assertion {
             }
             (Predicate::Sha256(Value::Text(digest)), Some(Value::Text(found))) => {
                 Some(sha256(found.as_bytes()).eq_ignore_ascii_case(digest))
+            }
+            (Predicate::SameTime(Value::Text(wanted)), Some(Value::Text(found))) => {
+                crate::time::is_same(wanted, found)
             }
             (_, Some(Value::Null)) => Some(false),
             (_, Some(_)) => None,

@@ -47,19 +47,43 @@ pub struct Ruling {
     verdict: Verdict,
     confidence: Option<Confidence>,
     reason: String,
+    /// Asking again later may give another verdict.
+    is_open: bool,
+    /// The call is known to have left nothing behind.
+    is_void: bool,
 }
 
 impl Ruling {
     pub fn inconclusive(reason: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Inconclusive, confidence: None, reason: reason.into() }
+        Self::new(Verdict::Inconclusive, None, reason)
+    }
+
+    /// Inconclusive for now.
+    pub fn open(reason: impl Into<String>) -> Self {
+        Self { is_open: true, ..Self::inconclusive(reason) }
+    }
+
+    pub fn failed(reason: impl Into<String>) -> Self {
+        Self::new(Verdict::Fail, None, reason)
+    }
+
+    /// Failed, and left nothing behind.
+    pub fn void(reason: impl Into<String>) -> Self {
+        Self { is_void: true, ..Self::failed(reason) }
     }
 
     /// Judges the state that the proxy read after a call whose earlier state it had also read.
-    pub fn witnessed(assertions: &[Assertion], after: &Value, sha256: Sha256) -> Self {
+    pub fn witnessed(assertions: &[Assertion], after: &Value, has_changed: bool, sha256: Sha256) -> Self {
         if assertions.is_empty() {
             return Self::inconclusive("nothing says what this call should have done");
         }
-        Self::assessed(assertions, after, sha256, Confidence::Witnessed)
+        let ruling = Self::assessed(assertions, after, sha256, Some(Confidence::Witnessed));
+        Self { is_void: !has_changed && ruling.verdict != Verdict::Inconclusive, ..ruling }
+    }
+
+    /// State that a contract asks about for its own sake, without tying it to any call.
+    pub fn observed() -> Self {
+        Self::new(Verdict::Pass, None, "observed")
     }
 
     /// One broken assertion fails, whatever else is unknown.
@@ -67,29 +91,26 @@ impl Ruling {
         assertions: &[Assertion],
         state: &Value,
         sha256: Sha256,
-        confidence: Confidence,
+        confidence: Option<Confidence>,
     ) -> Self {
-        let mut ruling = Self {
-            verdict: Verdict::Pass,
-            confidence: Some(confidence),
-            reason: "the state is as intended".into(),
-        };
+        let mut ruling = Self::new(Verdict::Pass, confidence, "the state is as intended");
         for assertion in assertions {
+            let field = if assertion.path.is_empty() { "the state" } else { &assertion.path };
             match assertion.assess(state, sha256) {
                 Truth::Broken => {
-                    return Self {
-                        verdict: Verdict::Fail,
-                        confidence: Some(confidence),
-                        reason: format!("{} is not as intended", assertion.path),
-                    };
+                    return Self::new(Verdict::Fail, confidence, format!("{field} is not as intended"));
                 }
                 Truth::Unknown(why) if ruling.verdict == Verdict::Pass => {
-                    ruling = Self::inconclusive(format!("{}: {why}", assertion.path))
+                    ruling = Self::inconclusive(format!("{field}: {why}"))
                 }
                 Truth::Unknown(_) | Truth::Holds => {}
             }
         }
         ruling
+    }
+
+    pub(crate) fn new(verdict: Verdict, confidence: Option<Confidence>, reason: impl Into<String>) -> Self {
+        Self { verdict, confidence, reason: reason.into(), is_open: false, is_void: false }
     }
 
     pub fn verdict(&self) -> Verdict {
@@ -102,6 +123,14 @@ impl Ruling {
 
     pub fn reason(&self) -> &str {
         &self.reason
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub fn is_void(&self) -> bool {
+        self.is_void
     }
 }
 
@@ -117,7 +146,7 @@ mod tests {
                 .iter()
                 .map(|predicate| Assertion { path: String::new(), predicate: predicate.clone() })
                 .collect();
-            Ruling::witnessed(&assertions, &Value::Bool(true), |_| String::new()).verdict()
+            Ruling::witnessed(&assertions, &Value::Bool(true), true, |_| String::new()).verdict()
         };
         assert_eq!(verdict(&[Exists]), Verdict::Pass);
         assert_eq!(verdict(&[]), Verdict::Inconclusive);

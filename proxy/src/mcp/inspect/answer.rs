@@ -15,13 +15,13 @@ use crate::http::{Download, Feed, Response, decode, problem};
 use crate::mcp::events::{EVENT_STREAM, Event, Events};
 use crate::mcp::lines::MAX_SERVER_MESSAGE;
 use crate::mcp::message::{self, IdKey, Message};
-use crate::mcp::raw;
 use crate::mcp::reply::{ServerMessage, unbatch};
 use crate::pipeline::{Answered, Completion};
 use crate::records::Outcome;
 use crate::refusal::{Code, Refusal};
 use crate::upstream::{self, Answer};
 use crate::watch::Cutoff;
+use veda_verifiers::raw;
 
 impl Inspection {
     pub(crate) async fn conclude(
@@ -161,6 +161,15 @@ impl Inspection {
             completion.iter_mut().for_each(|completion| completion.fail(&refusal));
             let _ = feed.send(Err(refusal)).await;
         }
+        drop((feed, events, endpoint));
+        if let (Some(completion), Some(key)) = (completion, self.session.clone().zip(self.request_key())) {
+            gateway.legacy_streams.resumable.insert(key.clone(), completion);
+            gateway
+                .draining
+                .run_until_cancelled(tokio::time::sleep(std::time::Duration::from_secs(600)))
+                .await;
+            gateway.legacy_streams.resumable.remove(&key);
+        }
     }
 
     /// Returns the text for the client where it differs, and fails where it cannot be read.
@@ -206,7 +215,11 @@ impl Inspection {
     }
 
     fn note_reply(&self, key: &IdKey, outcome: Outcome, completion: &mut Option<Completion>) {
-        if let Some(mut completion) = completion.take_if(|_| self.request_key().as_ref() == Some(key)) {
+        let resumed =
+            || Some(self.gateway.legacy_streams.resumable.remove(&(self.session.clone()?, key.clone()))?.1);
+        if let Some(mut completion) =
+            completion.take_if(|_| self.request_key().as_ref() == Some(key)).or_else(resumed)
+        {
             completion.outcome = outcome;
         }
     }

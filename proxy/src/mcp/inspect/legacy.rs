@@ -20,6 +20,8 @@ pub(crate) struct LegacyStreams {
     streams: DashMap<String, Arc<Stream>>,
     /// Lets every other request skip the look-up.
     open: AtomicUsize,
+    /// In later revisions: calls whose stream ended early, by session and id. The reply may come on another.
+    pub(super) resumable: DashMap<(http::HeaderValue, IdKey), Completion>,
 }
 
 pub(super) struct Stream {

@@ -9,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderValue, Method, header};
 use regex::bytes::Regex;
 use serde_json::Value;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use veda_policies::{Effect, Http, Mcp, McpKind, Needs};
 
 pub(super) use self::answer::endpoint_path;
@@ -17,6 +18,7 @@ use super::events::EVENT_STREAM;
 use super::message::{CALLS, HEADER_MISMATCH, INVALID_REQUEST, Message, Rejection};
 use super::tools::Server;
 use crate::gateway::Gateway;
+use crate::http::exchange::Delivery;
 use crate::http::normalise::tokens;
 use crate::http::{MAX_INSPECTED_BYTES, Upload, decode};
 use crate::pipeline::{Caller, Intake, classify};
@@ -31,6 +33,7 @@ pub(crate) struct Inspection {
     /// The server's origin and the request's path, against which an `endpoint` event is resolved.
     origin: String,
     path: String,
+    session: Option<HeaderValue>,
     request: Option<Result<Message, Box<Rejection>>>,
     /// In the 2024-11-05 transport, the stream on which this request's reply must go.
     stream: Option<Arc<legacy::Stream>>,
@@ -68,7 +71,13 @@ pub(crate) async fn through_proxy(
     };
     let mut found = Inspection::new(gateway, &intake.caller, server, http);
     let is_known = found.stream.is_some() || has_mcp_headers(&http.headers);
-    if http.method == Method::POST && !upload.is_empty() {
+    if needs.is_mcp_server && is_oauth(http, upload) {
+        found.request = read_message(&http.headers, upload, false, needs).await;
+        if found.request.is_none() {
+            as_session(intake);
+            return Ok(());
+        }
+    } else if http.method == Method::POST && !upload.is_empty() {
         let is_encoded = http.headers.contains_key(header::CONTENT_ENCODING);
         let is_unread = !needs.tools
             && !is_known
@@ -85,8 +94,7 @@ pub(crate) async fn through_proxy(
             && is_session_method
             && (http.method == Method::GET || http.headers.contains_key("mcp-session-id"))
         {
-            intake.call.mcp = Some(Mcp { server: None, kind: McpKind::Session, name: "(session)".into() });
-            classify::set(intake, operation::SESSION, true);
+            as_session(intake);
         }
     } else {
         return Ok(());
@@ -100,7 +108,30 @@ pub(crate) async fn through_proxy(
     described
 }
 
+fn as_session(intake: &mut Intake) {
+    intake.call.mcp = Some(Mcp { server: None, kind: McpKind::Session, name: "(session)".into() });
+    classify::set(intake, operation::SESSION, true);
+}
+
+/// The paths at which a client signs in to a server that is its own authorisation server.
+pub(super) fn is_oauth(http: &Http, upload: &Upload) -> bool {
+    http.method_override.is_none()
+        && match http.path.strict() {
+            "/token" | "/register" => http.method == Method::POST,
+            path => {
+                http.method == Method::GET
+                    && upload.is_empty()
+                    && (path == "/authorize" || path.starts_with("/.well-known/"))
+            }
+        }
+}
+
 impl Inspection {
+    /// From 2026-07-28 on, a client cancels by hanging up, which drops the returned guard.
+    pub(crate) fn cancel_on_hangup(&self, delivery: &mut Delivery) -> Option<DropGuard> {
+        self.request.as_ref()?.as_ref().ok()?.revision()?;
+        Some(delivery.hung_up.insert(CancellationToken::new()).clone().drop_guard())
+    }
     pub(super) fn new(gateway: &Arc<Gateway>, caller: &Caller, server: Server, http: &Http) -> Self {
         let stream = gateway.legacy_streams.find(http);
         let server = Server {
@@ -113,6 +144,7 @@ impl Inspection {
             server,
             origin: http.origin(),
             path: http.path.as_sent().to_owned(),
+            session: http.headers.get("mcp-session-id").cloned(),
             request: None,
             stream,
         }

@@ -28,8 +28,14 @@ CREATE TABLE jobs (
   state TEXT NOT NULL,
   process TEXT NOT NULL,
   created_at BIGINT NOT NULL,
+  due_at BIGINT,
+  resource TEXT,
+  marker TEXT,
   job TEXT NOT NULL
 );
 CREATE INDEX jobs_by_run ON jobs (run);
 CREATE INDEX jobs_by_task ON jobs (task) WHERE task IS NOT NULL;
 CREATE INDEX jobs_pending ON jobs (process) WHERE state = 'pending';
+CREATE INDEX jobs_due ON jobs (process, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX jobs_by_resource ON jobs (resource, position) WHERE resource IS NOT NULL;
+CREATE INDEX jobs_by_marker ON jobs (marker) WHERE marker IS NOT NULL;

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use serde_json::value::RawValue;
 
 /// The text of the value that `keys` lead to, through nested objects.
-pub(super) fn at<'a>(json: &'a str, keys: &[&str]) -> Option<&'a str> {
+pub fn at<'a>(json: &'a str, keys: &[&str]) -> Option<&'a str> {
     keys.iter().try_fold(json, |json, key| {
         let members: HashMap<Cow<'a, str>, &'a RawValue> = serde_json::from_str(json).ok()?;
         members.get(*key).map(|member| member.get())
@@ -14,7 +14,7 @@ pub(super) fn at<'a>(json: &'a str, keys: &[&str]) -> Option<&'a str> {
 }
 
 /// `whole`, with each part (a slice of it) replaced.
-pub(super) fn splice(whole: &str, mut replacements: Vec<(&str, String)>) -> String {
+pub fn splice(whole: &str, mut replacements: Vec<(&str, String)>) -> String {
     let offset = |part: &str| part.as_ptr().addr().wrapping_sub(whole.as_ptr().addr());
     replacements.sort_by_key(|(part, _)| offset(part));
     let (mut spliced, mut done) = (String::with_capacity(whole.len()), 0);

@@ -1,0 +1,98 @@
+//! Evidence from a mailbox: one item for each message that bears the run's marker, or the marker of
+//! one of its calls. A message cannot be edited, so it is no older than its marker.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::TryStreamExt;
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use veda_policies::Endpoint;
+use veda_policies::address::Reach;
+use veda_verifiers::codec::mail;
+use veda_verifiers::contract::Imap;
+use veda_verifiers::{Evidence, Sighting, marker};
+
+use super::Items;
+use crate::effects::Plan;
+use crate::environment;
+use crate::gateway::Gateway;
+use crate::records::Subject;
+
+pub(super) async fn gather(
+    gateway: &Arc<Gateway>,
+    imap: &Imap,
+    subject: &Subject,
+    run_marker: &str,
+) -> Result<Items> {
+    let password = environment::variable(&imap.password_env)?
+        .with_context(|| format!("a credential is missing: {} is not set", imap.password_env))?;
+    let (config, uses_tls) = (gateway.config.load_full(), imap.tls != Some(false));
+    let endpoint = Endpoint::parse(&imap.host, Some(if uses_tls { 993 } else { 143 }))?;
+    let route = config.upstream.route(&endpoint, Reach::Pinned, &gateway.watch.view()?.listeners).await?;
+    ensure!(uses_tls || route.is_local(), "a password is not sent to {endpoint} without TLS");
+    let of_calls = gateway
+        .store
+        .jobs(subject)?
+        .into_iter()
+        .filter_map(|job| if let Plan::Api(plan) = job.plan { plan.inquiry.marker } else { None });
+    let markers: Vec<_> = of_calls.chain([run_marker.to_owned()]).collect();
+    let searching = async {
+        let mut io = config.upstream.open(&endpoint, &route).await?;
+        if uses_tls {
+            let name = endpoint.host.as_str().to_owned().try_into()?;
+            io = Box::new(
+                tokio_rustls::TlsConnector::from(config.upstream.trust().client_config(&[])?)
+                    .connect(name, io)
+                    .await?,
+            );
+        }
+        search(io, imap, &password, &markers).await
+    };
+    tokio::time::timeout(Duration::from_secs(60), searching)
+        .await
+        .context("the mail server did not answer in time")?
+}
+
+async fn search(
+    io: impl AsyncRead + AsyncWrite + Unpin + Send + std::fmt::Debug,
+    imap: &Imap,
+    password: &str,
+    markers: &[String],
+) -> Result<Items> {
+    let mut client = async_imap::Client::new(io);
+    client.read_response().await?.context("the mail server sent no greeting")?;
+    let mut session = client
+        .login(&imap.user, password)
+        .await
+        .map_err(|(error, _)| error)
+        .context("the mail server refused the login")?;
+    session.examine(imap.mailbox.as_deref().unwrap_or("INBOX")).await?;
+    let mut items = Vec::new();
+    for wanted in markers {
+        let mut uids: Vec<_> =
+            session.uid_search(format!("HEADER {} {wanted}", marker::HEADER)).await?.into_iter().collect();
+        uids.sort_unstable();
+        ensure!(uids.len() <= 1000, "over 1,000 messages bear the marker");
+        for uid in uids {
+            let fetched: Vec<_> =
+                session.uid_fetch(uid.to_string(), "BODY.PEEK[]").await?.try_collect().await?;
+            let state = fetched
+                .iter()
+                .find_map(|message| mail::parse(message.body()?))
+                .context("a message that was found could not be read")?;
+            // The search matches any part of the header, in any letter case, so it is confirmed here.
+            let markers: Vec<_> =
+                marker::all_in(state.get("marker").and_then(Value::as_str).unwrap_or_default())
+                    .map(str::to_owned)
+                    .collect();
+            if markers.contains(wanted) {
+                let sighting = Sighting { id: format!("message {uid}"), markers, created: None, state };
+                items.push((sighting.id.clone(), Evidence::sighted(sighting, wanted.clone(), None, false)));
+            }
+        }
+    }
+    let _ = session.logout().await;
+    Ok(items)
+}

@@ -1,0 +1,77 @@
+//! `[checkpoints]`: how much is kept, and for how long.
+
+use std::collections::HashSet;
+use std::fs;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Deserialize;
+use veda_checkpoint::Quota;
+use veda_policies::Mistake;
+use veda_policies::section::{self, Text};
+
+use super::Plan;
+use crate::gateway::Gateway;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct CheckpointsSection {
+    quota: Option<Text>,
+    min_free: Option<Text>,
+    keep: Option<Text>,
+}
+
+pub(crate) struct Retention {
+    pub(crate) quota: Quota,
+    keep: Duration,
+}
+
+impl Retention {
+    pub(crate) fn configure(section: &CheckpointsSection) -> Result<Self, Mistake> {
+        let size = |text: &Option<Text>, default| text.as_ref().map_or(Ok(default), section::size);
+        let keep =
+            section.keep.as_ref().map_or(Ok(Duration::from_secs(30 * 24 * 60 * 60)), section::duration)?;
+        Ok(Self {
+            quota: Quota {
+                most: size(&section.quota, 20 << 30)?,
+                least_free: size(&section.min_free, 512 << 20)?,
+            },
+            keep,
+        })
+    }
+}
+
+/// Expires old checkpoints, and removes what nothing needs any more. Blocks.
+pub(crate) fn collect(gateway: &Gateway) -> Result<()> {
+    let (keep, vault) = (gateway.config.load().retention.keep, gateway.vault());
+    gateway.store.expire_jobs(keep)?;
+    let (mut snapshots, mut blobs) = (HashSet::new(), HashSet::new());
+    for job in gateway.store.jobs_with_checkpoints()? {
+        match job.plan {
+            Plan::Files(plan) => {
+                snapshots.extend(plan.saved.iter().flat_map(|file| [Some(file.before), file.after]).flatten())
+            }
+            Plan::Api(plan) => blobs
+                .extend([plan.before, plan.after].into_iter().flatten().flat_map(super::api::State::digests)),
+        }
+    }
+    Ok(vault.sweep(snapshots, blobs, keep)?)
+}
+
+/// The same, at most once an hour across all processes.
+pub(crate) fn collect_if_due(gateway: &Gateway) -> Result<()> {
+    let (folder, period) = (
+        gateway.home.join("checkpoints"),
+        gateway.config.load().retention.keep.min(Duration::from_secs(3600)),
+    );
+    let stamp = folder.join("collected");
+    let is_due = folder.is_dir()
+        && fs::metadata(&stamp)
+            .and_then(|found| found.modified())
+            .map_or(true, |last| last.elapsed().is_ok_and(|since| since >= period));
+    if is_due {
+        crate::home::replace_file(&stamp, b"")?;
+        collect(gateway)?;
+    }
+    Ok(())
+}

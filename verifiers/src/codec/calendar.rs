@@ -1,0 +1,79 @@
+//! iCalendar. Servers reorder and fold lines, so only parsed values can be compared.
+
+use serde_json::{Map, Value};
+
+use crate::marker;
+
+/// The properties of the first event, task or journal entry, by upper-case name. A time zone goes
+/// after its time, and a property that repeats is a sorted list.
+pub(crate) fn parse(text: &[u8]) -> Option<Value> {
+    let unfolded =
+        std::str::from_utf8(text).ok()?.replace("\r\n", "\n").replace("\n ", "").replace("\n\t", "");
+    let (mut properties, mut depth) = (Map::new(), 0);
+    for line in unfolded.lines().skip_while(|line| !starts_entry(line)) {
+        let mut is_quoted = false;
+        let Some((name, value)) =
+            line.split_once(|letter| (is_quoted ^= letter == '"', letter == ':' && !is_quoted).1)
+        else {
+            continue;
+        };
+        let mut parts = name.split(';');
+        match parts.next()?.to_uppercase().as_str() {
+            "BEGIN" => depth += 1,
+            "END" if depth == 1 => return Some(properties.into()),
+            "END" => depth -= 1,
+            name if depth == 1 => {
+                let zone = parts
+                    .find_map(|parameter| parameter.strip_prefix("TZID="))
+                    .map(|zone| format!(" {}", zone.trim_matches('"')));
+                let pieces = value.split("\\\\").map(|piece| {
+                    piece.replace("\\n", "\n").replace("\\N", "\n").replace("\\,", ",").replace("\\;", ";")
+                });
+                let value = Value::from(pieces.collect::<Vec<_>>().join("\\") + &zone.unwrap_or_default());
+                let mut all = match properties.remove(name) {
+                    Some(Value::Array(earlier)) => earlier,
+                    earlier => Vec::from_iter(earlier),
+                };
+                all.push(value);
+                all.sort_by_key(Value::to_string);
+                properties.insert(name.to_owned(), if all.len() == 1 { all.pop()? } else { all.into() });
+            }
+            _ => {}
+        }
+    }
+    None
+}
+
+/// Puts the marker into the first entry, in place of any earlier one.
+pub(crate) fn stamp(text: &[u8], marker: &str) -> Option<Vec<u8>> {
+    let line_end = super::mail::line_end(text);
+    let mut lines: Vec<_> = std::str::from_utf8(text)
+        .ok()?
+        .split_inclusive('\n')
+        .filter(|line| !line.to_uppercase().starts_with(&marker::HEADER.to_uppercase()))
+        .collect();
+    let property = format!("{}:{marker}{line_end}", marker::HEADER.to_uppercase());
+    lines.insert(lines.iter().position(|line| starts_entry(line))? + 1, &property);
+    Some(lines.concat().into_bytes())
+}
+
+fn starts_entry(line: &str) -> bool {
+    ["BEGIN:VEVENT", "BEGIN:VTODO", "BEGIN:VJOURNAL"]
+        .iter()
+        .any(|start| line.trim_end().eq_ignore_ascii_case(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn folding_order_and_alarms_do_not_matter() {
+        let text = "BEGIN:VCALENDAR\r\nBEGIN:VEVENT\r\nX-VEDA-MARKER:old\r\nsummary:a\\, \r\n b\r\nBEGIN:VALARM\r\nSUMMARY:no\r\nEND:VALARM\r\n\
+                    ATTENDEE;CN=\"x:y\":mailto:b\r\nATTENDEE:mailto:a\r\nDTSTART;TZID=Europe/Paris:20270102T090000\r\nEND:VEVENT\r\n";
+        let expected = json!({"SUMMARY": "a, b", "ATTENDEE": ["mailto:a", "mailto:b"], "DTSTART": "20270102T090000 Europe/Paris", "X-VEDA-MARKER": "new"});
+        assert_eq!(parse(&stamp(text.as_bytes(), "new").unwrap()), Some(expected));
+    }
+}
