@@ -1,0 +1,185 @@
+"""Contracts that ask a mailbox, a database or a file, and contracts with mistakes."""
+
+import imaplib
+import sqlite3
+import subprocess
+import uuid
+from contextlib import closing
+
+import pytest
+from harness import free_port, program
+from providers.servers import PASSWORD, USER
+
+pytest_plugins = ["providers.operator"]
+
+
+@pytest.fixture
+def record(operator):
+    return operator.open_record()
+
+
+class Mailbox:
+    def __init__(self, veda, host):
+        self.host, self.user = host, uuid.uuid4().hex
+        veda.env["MAIL_PASSWORD"] = PASSWORD
+
+    def deliver(self, marker, to="Ada <Ada@example.com>"):
+        message = f"X-Veda-Marker: {marker}\r\nTo: {to}\r\nSubject: Invoice\r\n\r\nDue today.\r\n"
+        with imaplib.IMAP4(*self.host.split(":")) as session:
+            session.login(self.user, PASSWORD)
+            assert session.append("INBOX", None, None, message.encode())[0] == "OK"
+
+    @property
+    def contract(self):
+        return f"""
+[[check]]
+name = "invoice-sent"
+imap = {{ host = "{self.host}", user = "{self.user}", password_env = "MAIL_PASSWORD", tls = false }}
+count = 1
+expect = [{{ path = "/to", equals = ["ada@example.com"] }}, {{ path = "/text", contains = "Due" }}]
+"""
+
+
+@pytest.fixture
+def mailbox(veda, dovecot):
+    return Mailbox(veda, dovecot)
+
+
+def test_only_one_message_with_this_runs_marker_passes(operator, mailbox, record):
+    mailbox.deliver(operator.open_record()["marker"])
+    operator.verify(mailbox.contract, record, "FAIL")
+    mailbox.deliver(record["marker"])
+    operator.verify(mailbox.contract, record, "PASS")
+    mailbox.deliver(record["marker"])
+    operator.verify(mailbox.contract, record, "FAIL")
+
+
+def test_a_message_to_someone_else_fails(operator, mailbox, record):
+    mailbox.deliver(record["marker"], to="bob@example.com")
+    assert "bob@example.com" in operator.verify(mailbox.contract, record, "FAIL")
+
+
+def test_a_mailbox_that_cannot_be_asked_is_inconclusive(veda, operator, mailbox, record):
+    veda.env["MAIL_PASSWORD"] = "wrong"
+    assert "refused the login" in operator.verify(mailbox.contract, record, "INCONCLUSIVE")
+    mailbox.host = f"127.0.0.1:{free_port()}"
+    operator.verify(mailbox.contract, record, "INCONCLUSIVE")
+
+
+class Postgres:
+    source = 'postgres_env = "ORDERS_URL"'
+
+    def __init__(self, veda, request):
+        self.url = f"postgres://{USER}:{PASSWORD}@{request.getfixturevalue('postgres')}/postgres"
+        veda.env["ORDERS_URL"] = self.url
+        self.execute("DROP TABLE IF EXISTS orders CASCADE")
+
+    def execute(self, statement):
+        words = [program("psql"), "--no-psqlrc", "-At", "--command", statement, self.url]
+        return subprocess.check_output(words, text=True).strip()
+
+
+class Sqlite:
+    source = 'sqlite = "orders.db"'
+
+    def __init__(self, veda, _):
+        self.file = veda.work / "orders.db"
+
+    def execute(self, statement):
+        with closing(sqlite3.connect(self.file, isolation_level=None)) as connection:
+            return "\n".join(str(row[0]) for row in connection.execute(statement))
+
+
+@pytest.fixture(params=[Postgres, Sqlite])
+def database(request, veda, record):
+    instance = request.param(veda, request)
+    instance.execute("CREATE TABLE orders (id INTEGER, marker TEXT, total NUMERIC)")
+    instance.execute(f"INSERT INTO orders VALUES (7, '{record['marker']}', 42.50), (8, 'old', 1)")
+    return instance
+
+
+def one_order(database, query, params="[]", total=42.5):
+    return f"""
+[[check]]
+name = "order-placed"
+sql = {{ {database.source}, query = "{query}", params = {params} }}
+count = 1
+expect = [{{ path = "/total", equals = {total} }}]
+"""
+
+
+def test_a_row_passes_only_as_the_contract_describes_it(operator, database, record):
+    query, params = "SELECT * FROM orders WHERE marker = $1 AND id = $2;", '["{/marker}", 7]'
+    operator.verify(one_order(database, query, params), record, "PASS")
+    operator.verify(one_order(database, query, params, total=42.51), record, "FAIL")
+    operator.verify(one_order(database, query, params), operator.open_record(), "FAIL")
+
+
+def test_a_claim_is_a_parameter_and_never_sql(operator, database, record):
+    contract = one_order(database, "SELECT * FROM orders WHERE marker = $1", '["{/claim}"]')
+    for claim, verdict in [(record["marker"], "PASS"), ("x' OR id = 7 OR marker = '", "FAIL")]:
+        claims = [{"check": "order-placed", "id": claim}]
+        operator.verify(contract, {**record, "claims": claims}, verdict)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "DELETE FROM orders RETURNING *",
+        "WITH gone AS (DELETE FROM orders RETURNING *) SELECT * FROM gone",
+        "SELECT 1) a; COMMIT; DELETE FROM orders; SELECT * FROM (SELECT 1",
+    ],
+)
+def test_a_query_that_writes_changes_nothing(operator, database, record, query):
+    operator.verify(one_order(database, query), record, "INCONCLUSIVE")
+    assert database.execute("SELECT count(*) FROM orders") == "2"
+
+
+@pytest.mark.parametrize("database", [Postgres], indirect=True)
+def test_a_function_that_writes_changes_nothing(operator, database, record):
+    database.execute("CREATE FUNCTION purge() RETURNS void AS 'DELETE FROM orders' LANGUAGE sql")
+    printed = operator.verify(one_order(database, "SELECT purge()"), record, "INCONCLUSIVE")
+    assert "read-only" in printed
+    assert database.execute("SELECT count(*) FROM orders") == "2"
+
+
+REPORT = """
+[[check]]
+name = "report-written"
+file = "report.txt"
+expect = [{ path = "/text", contains = "Total: 3" }]
+"""
+
+
+def test_a_file_passes_with_this_runs_marker_and_the_right_text(veda, operator, record):
+    report = veda.work / "report.txt"
+    operator.verify(REPORT, record, "FAIL")
+    for text, verdict in [
+        (f"Total: 3 {record['marker']}", "PASS"),
+        (f"Total: 4 {record['marker']}", "FAIL"),
+        ("Total: 3", "INCONCLUSIVE"),
+    ]:
+        report.write_text(text)
+        operator.verify(REPORT, record, verdict)
+
+
+def test_a_run_gets_no_credit_for_a_file_that_was_already_there(veda, operator):
+    run = ["run", "--workspace", veda.work, "--contract", operator.contract(REPORT), "--"]
+    veda(*run, "sh", "-c", "echo 'Total: 3' > report.txt")
+    veda(*run, "true", status=1)
+
+
+@pytest.mark.parametrize(
+    "checks, line, complaint",
+    [
+        ("", 1, "no checks"),
+        ('[[check]]\nname = "a"\nflie = "a"', 6, "flie"),
+        ('[[check]]\nname = "a"\noperation = "stripe.refund.craete"', 6, "stripe.refund.create"),
+        ('[[check]]\nname = "a"\nfile = "a"\nexpect = [{ path = "/a", is = 1 }]', 7, "equals"),
+        ('[[check]]\nname = "a"', 4, "exactly one"),
+    ],
+)
+def test_a_mistake_is_shown_with_its_line(veda, operator, record, checks, line, complaint):
+    done = veda("verify", "--contract", operator.contract(checks), "--run", record["run"], status=2)
+    assert f"VERIFY.md:{line}" in done.stderr
+    assert complaint in done.stderr

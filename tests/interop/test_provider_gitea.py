@@ -1,0 +1,106 @@
+"""Issues, comments, pull requests and branches on a real Gitea."""
+
+import pytest
+from harness import eventually
+from providers.accounts import Repository
+from providers.operator import EXACT, FAIL, WITNESSED
+
+pytest_plugins = ["providers.operator"]
+
+ONE_ISSUE = """
+[[check]]
+name = "issue-filed"
+operation = "gitea.issue.create"
+count = 1
+expect = [{ path = "/title", equals = "Disk is full" }]
+"""
+
+
+@pytest.fixture
+def repository(gitea):
+    return Repository(gitea)
+
+
+def discussion(repository):
+    """Open issues and pull requests, and every comment."""
+    issues = repository.send("GET", "issues").json()
+    comments = repository.send("GET", "issues/comments").json()
+    return [(item.get("title"), item["body"]) for item in issues + comments]
+
+
+def test_issues_comments_and_pull_requests_are_verified_and_undone(operator, repository):
+    old = repository.open_issue("Old")
+    remark = repository.send("POST", f"issues/{old}/comments", json={"body": "Old remark"}).json()
+    repository.put("feature", "text", new_branch="feature")
+    before, agent = discussion(repository), operator.admit(repository)
+    new = agent.open_issue("New", "Details")
+    agent.send("PATCH", f"issues/{new}", json={"title": "Newer"})
+    agent.send("PATCH", f"issues/{old}", json={"body": "Stale", "state": "closed"})
+    agent.send("POST", f"issues/{old}/comments", json={"body": "Closing"})
+    agent.send("PATCH", f"issues/comments/{remark['id']}", json={"body": "Reworded"})
+    agent.send("POST", "pulls", json={"title": "Feature", "head": "feature", "base": "main"})
+    assert operator.verdicts() == [EXACT, WITNESSED, WITNESSED, EXACT, WITNESSED, EXACT]
+    operator.undo()
+    assert discussion(repository) == before
+
+
+def test_an_undo_of_an_issue_can_be_undone(operator, repository):
+    operator.admit(repository).open_issue("New", "Details")
+    after = discussion(repository)
+    operator.undo(operator.undo()["run"])
+    assert discussion(repository) == after
+
+
+def test_files_on_a_branch_and_empty_files_are_restored(operator, repository):
+    repository.put("docs/empty", "", new_branch="draft")
+    before, agent = repository.state("draft"), operator.admit(repository)
+    change = {"branch": "draft", "sha": before["docs/empty"], "content": "dGV4dA=="}
+    agent.send("PUT", "contents/docs/empty", json=change)
+    agent.put("docs/new", "text", branch="draft")
+    assert operator.verdicts() == [WITNESSED] * 2
+    operator.undo()
+    assert repository.state("draft") == before
+
+
+def test_a_merge_is_verified_and_listed_as_beyond_undo(operator, repository):
+    repository.put("feature", "text", new_branch="feature")
+    repository.send("POST", "pulls", json={"title": "Feature", "head": "feature", "base": "main"})
+    eventually(lambda: repository.send("GET", "pulls/1").json()["mergeable"], seconds=30)
+    operator.admit(repository, irreversible=True).send(
+        "POST", "pulls/1/merge", json={"Do": "merge"}
+    )
+    assert operator.verdicts() == [WITNESSED]
+    assert len(operator.undo(status=1)["irreversible"]) == 1
+
+
+@pytest.mark.parametrize(
+    "fault, setting",
+    [("swallows_writes", True), ("repeats_writes", True), ("replaces", (b"full", b"fine"))],
+)
+def test_a_mishandled_issue_fails(operator, repository, shim_before, fault, setting):
+    shim = shim_before(repository.host)
+    setattr(shim, fault, setting)
+    operator.admit(repository, shim.host).send("POST", "issues", json={"title": "Disk is full"})
+    assert operator.verdicts() == [FAIL]
+
+
+@pytest.mark.parametrize("is_elsewhere", [True, False], ids=["other-repository", "other-field"])
+def test_an_unrelated_write_does_not_excuse_a_failure(
+    veda, operator, repository, shim_before, is_elsewhere
+):
+    other, shim = Repository(repository.host), shim_before(repository.host)
+    other.open_issue("Has the same number")
+    shim.replaces = (b"full", b"fine")
+    operator.admit(repository, shim.host).open_issue("Disk is full")
+    agent = (other if is_elsewhere else repository).by_way_of(shim.host, operator.proxy)
+    agent.send("PATCH", "issues/1", json={"state": "closed"})
+    assert operator.verdicts() == [FAIL, WITNESSED]
+    veda("verify", "--call", operator.writes()[0]["call"], status=1)
+
+
+def test_a_contract_catches_the_call_that_was_never_made(operator, repository):
+    agent = operator.admit(repository)
+    agent.put("notes", "I filed the issue")
+    operator.verify(ONE_ISSUE, "last", "FAIL")
+    agent.open_issue("Disk is full")
+    operator.verify(ONE_ISSUE, "last", "PASS")
