@@ -1,0 +1,1 @@
+"""Strict stand-ins for hosted providers, written from their documented behaviour."""
