@@ -22,6 +22,15 @@ pub struct Call {
     pub args: Args,
     /// The arguments with each file name resolved as the tool will resolve it, where that differs.
     pub resolved_args: Option<Args>,
+    /// For one command of a shell command line.
+    pub program: Option<Program>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub name: String,
+    /// If not, only a rule that speaks of programs can allow it.
+    pub is_read_only: bool,
 }
 
 impl Call {

@@ -42,7 +42,7 @@ impl Condition {
         }
         let is_known = |name: &&str| {
             !name.starts_with(char::is_alphabetic)
-                || *name == "matches"
+                || ["matches", "sql"].contains(name)
                 || ENVIRONMENT.function(name).is_some()
         };
         if let Some(name) = references.functions().into_iter().find(|name| !is_known(name)) {
@@ -56,6 +56,12 @@ impl Condition {
             regexes.get(pattern.as_str()).is_some_and(|regex| regex.is_match(&text))
         };
         functions.add_function("matches", matches).map_err(|error| mistake(error.to_string()))?;
+        let sql = |text: Arc<String>| {
+            Ok::<_, ExecutionError>(convert(
+                &serde_json::to_value(crate::sql::analyse(&text)).unwrap_or_default(),
+            ))
+        };
+        functions.add_function("sql", sql).map_err(|error| mistake(error.to_string()))?;
         if variables.is_empty() && program.execute(&functions) != Ok(cel::Value::Bool(true)) {
             return Err(mistake("this condition is never true".into()));
         }
@@ -280,7 +286,8 @@ const VARIABLES: [&str; 12] = [
 ];
 const TYPE_NAMES: [&str; 10] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
-const COMMON_FUNCTIONS: [&str; 14] = [
+const COMMON_FUNCTIONS: [&str; 15] = [
+    "sql",
     "has",
     "size",
     "int",

@@ -40,12 +40,35 @@ pub struct Grant {
     pub waits: bool,
     /// A marker may be added.
     pub stamps: bool,
+    /// What a shell command line may do beyond pipes.
+    pub liberties: Vec<crate::shell::Liberty>,
 }
 
 impl Grant {
     /// Before any rule has given anything.
     pub fn none(effect: Effect) -> Self {
-        Self { rule: None, effect, irreversible: false, reach: Reach::Public, waits: false, stamps: true }
+        Self {
+            rule: None,
+            effect,
+            irreversible: false,
+            reach: Reach::Public,
+            waits: false,
+            stamps: true,
+            liberties: Vec::new(),
+        }
+    }
+
+    /// What a call gets when each of two parts or readings of it must be allowed.
+    pub fn shared_with(self, other: Self) -> Self {
+        Self {
+            rule: self.rule.or(other.rule),
+            effect: self.effect.max(other.effect),
+            irreversible: self.irreversible && other.irreversible,
+            reach: self.reach.min(other.reach),
+            waits: self.waits || other.waits,
+            stamps: self.stamps && other.stamps,
+            liberties: self.liberties,
+        }
     }
 }
 
@@ -192,6 +215,7 @@ impl Policy {
         let always_denies = |rule: &&Rule| {
             rule.action == Action::Deny
                 && rule.matcher.when.is_none()
+                && rule.matcher.program.is_empty()
                 && covers(rule, call.effect)
                 && (!may_be_read || covers(rule, Effect::Read))
         };
@@ -206,14 +230,7 @@ fn grant(rules: &[&Rule], call: &Call) -> Result<Grant, Denial> {
         let grant = grant_reading(rules, &reading)?;
         common = Some(match common {
             None => grant,
-            Some(common) => Grant {
-                rule: common.rule,
-                effect: common.effect.max(grant.effect),
-                irreversible: common.irreversible && grant.irreversible,
-                reach: common.reach.min(grant.reach),
-                waits: common.waits || grant.waits,
-                stamps: common.stamps && grant.stamps,
-            },
+            Some(common) => common.shared_with(grant),
         });
     }
     common.ok_or(Denial::NoMatchingRule)
@@ -236,11 +253,17 @@ fn grant_reading(rules: &[&Rule], reading: &Reading<'_>) -> Result<Grant, Denial
             continue;
         }
         // A tool's name is the agent's own word, so it alone must not open the network.
-        if call.http.is_none() || !matcher.host.is_empty() || !matcher.speaks_of_mcp() {
+        let opens = call.http.is_none() || !matcher.host.is_empty() || !matcher.speaks_of_mcp();
+        // Nor does leave to use a server extend to whatever program its shell tool is asked to run.
+        if opens
+            && (call.program.as_ref().is_none_or(|program| program.is_read_only)
+                || matcher.speaks_of_programs())
+        {
             grant.rule.get_or_insert_with(|| Arc::clone(&rule.name));
             grant.reach = grant.reach.max(rule.reach(call));
         }
         grant.irreversible |= rule.irreversible || call.is_tunnel();
+        grant.liberties.extend_from_slice(&rule.liberties);
         grant.waits |= rule.waits;
         grant.stamps &= rule.stamps;
         if rule.treats_as_read {

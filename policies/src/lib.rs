@@ -14,8 +14,10 @@ mod path;
 mod pattern;
 mod rule;
 pub mod section;
+pub mod shell;
+mod sql;
 
-pub use call::{Args, Call, Effect, Http, Mcp, McpKind, Scheme};
+pub use call::{Args, Call, Effect, Http, Mcp, McpKind, Program, Scheme};
 pub use decide::{Denial, Grant, Needs, Policy, Sections};
 pub use host::{Endpoint, Host, HostPattern};
 pub use limit::{Limit, Per};

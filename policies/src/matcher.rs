@@ -17,6 +17,7 @@ pub(crate) struct Matcher {
     pub(crate) path: Vec<PathPattern>,
     pub(crate) server: Vec<Pattern>,
     pub(crate) tool: Vec<Pattern>,
+    pub(crate) program: Vec<Pattern>,
     pub(crate) operation: Vec<Pattern>,
     pub(crate) effect: Vec<Pattern>,
     pub(crate) when: Option<Condition>,
@@ -46,6 +47,7 @@ impl Matcher {
             path: each(keys.path, path)?,
             server: each(keys.server, plain)?,
             tool: each(keys.tool, plain)?,
+            program: each(keys.program, |text, _| Ok(Pattern::new(crate::shell::program_name(text))))?,
             operation: each(keys.operation, |text, span| one_of(text, span, "operation", operations))?,
             effect: each(keys.effect, |text, span| {
                 one_of(&text.to_lowercase(), span, "effect", Effect::VARIANTS)
@@ -60,7 +62,17 @@ impl Matcher {
         purpose: Purpose,
         args: &ConvertedArgs,
     ) -> Result<bool, String> {
-        if !self.matches_place(reading, purpose) || !self.matches_action(reading) {
+        // A restriction on `rm` covers `./rm` too; a permission for `git` does not cover `./git`.
+        let is_program = |pattern: &Pattern, name: &str| {
+            pattern.matches(name)
+                || (purpose == Purpose::Restrict
+                    && name.rsplit('/').next().is_some_and(|name| pattern.matches(name)))
+        };
+        let program = reading.call.program.as_ref().map(|program| program.name.as_str());
+        if !self.matches_place(reading, purpose)
+            || !self.matches_action(reading)
+            || !any(&self.program, program, is_program)
+        {
             return Ok(false);
         }
         self.when.as_ref().map_or(Ok(true), |when| when.holds(reading, args))
@@ -92,12 +104,18 @@ impl Matcher {
         any(&self.operation, Some(&*reading.call.operation), Pattern::matches)
     }
 
-    pub(crate) fn may_match_mcp(&self) -> bool {
-        self.speaks_of_mcp() || self.operation.is_empty()
+    pub(crate) fn speaks_of_programs(&self) -> bool {
+        !self.program.is_empty()
+            || self.operation.iter().any(|operation| operation.as_str().starts_with("shell."))
     }
 
+    pub(crate) fn may_match_mcp(&self) -> bool {
+        self.speaks_of_mcp() || (self.operation.is_empty() && self.program.is_empty())
+    }
+
+    /// Whether it reads a body or a tool's arguments. A program's are never an HTTP request's.
     pub(crate) fn reads_args(&self) -> bool {
-        self.when.as_ref().is_some_and(Condition::reads_args)
+        self.program.is_empty() && self.when.as_ref().is_some_and(Condition::reads_args)
     }
 
     /// Whether it says anything that only an MCP call can match.

@@ -19,6 +19,7 @@ section_with_matchers! {
         tunnel: Option<Spanned<bool>>,
         verify: Option<Text>,
         stamp: Option<Spanned<bool>>,
+        shell: Option<Vec<Text>>,
     }
 }
 
@@ -32,6 +33,7 @@ pub(crate) struct Rule {
     private: bool,
     pub(crate) waits: bool,
     pub(crate) stamps: bool,
+    pub(crate) liberties: Vec<crate::shell::Liberty>,
 }
 
 #[derive(PartialEq, Eq, strum::EnumString, strum::VariantNames)]
@@ -77,6 +79,12 @@ impl Rule {
             tunnel: is_set(&section.tunnel).is_some(),
             waits: section.verify.as_ref().map(|text| word(text, "way to verify")).transpose()?
                 == Some(Verify::Wait),
+            liberties: section
+                .shell
+                .iter()
+                .flatten()
+                .map(|text| word(text, "shell feature"))
+                .collect::<Result<_, _>>()?,
             stamps: section.stamp.as_ref().is_none_or(|flag| *flag.get_ref()),
         };
         let flags = [&section.irreversible, &section.private, &section.tunnel];

@@ -92,6 +92,7 @@ pub struct MatcherKeys<'a> {
     pub(crate) path: &'a Option<Spanned<Strings>>,
     pub(crate) server: &'a Option<Spanned<Strings>>,
     pub(crate) tool: &'a Option<Spanned<Strings>>,
+    pub(crate) program: &'a Option<Spanned<Strings>>,
     pub(crate) operation: &'a Option<Spanned<Strings>>,
     pub(crate) effect: &'a Option<Spanned<Strings>>,
     pub(crate) when: &'a Option<Text>,
@@ -101,7 +102,7 @@ pub struct MatcherKeys<'a> {
 /// lose both the positions and the check for unknown keys.)
 macro_rules! section_with_matchers {
     ($(#[$doc:meta])* $section:ident { $($key:ident: $type:ty),* $(,)? }) => {
-        section_with_matchers!(@ $(#[$doc])* $section [agent host method path server tool operation effect] $($key: $type),*);
+        section_with_matchers!(@ $(#[$doc])* $section [agent host method path server tool program operation effect] $($key: $type),*);
     };
     (@ $(#[$doc:meta])* $section:ident [$($matcher:ident)*] $($key:ident: $type:ty),*) => {
         $(#[$doc])*

@@ -60,6 +60,7 @@ fn tool(name: &str, args: Value) -> Call {
         effect: Effect::Irreversible,
         args: Args::Json(args),
         resolved_args: None,
+        program: None,
     }
 }
 

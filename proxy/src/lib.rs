@@ -22,6 +22,8 @@ mod records;
 mod redact;
 mod refusal;
 mod review;
+mod sandbox;
+mod shell;
 mod store;
 mod upstream;
 mod watch;

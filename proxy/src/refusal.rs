@@ -34,6 +34,9 @@ impl Refusal {
                 "The tool may have seen this call. Check whether it took effect before you repeat it."
             }
             Code::RequestAmbiguous | Code::RequestInvalid => "Correct the request and send it again.",
+            Code::Shell(_) => {
+                "Use one read-only command, or a pipe of them, on files in the workspace. For more, ask the operator for a rule."
+            }
             Code::Handoff(_) => "Seal a fresh envelope for exactly this call.",
             Code::NoMatchingRule => {
                 "Do not retry or look for another way. Ask the operator to add a rule for this call."
@@ -73,6 +76,7 @@ pub(crate) enum Code {
     RequestAmbiguous,
     RequestInvalid,
     Handoff(veda_handoff::Code),
+    Shell(veda_policies::shell::Hazard),
     NoMatchingRule,
     PolicyDenied,
     PolicyError,
@@ -101,6 +105,7 @@ impl Code {
     pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Handoff(code) => code.into(),
+            Self::Shell(hazard) => hazard.into(),
             _ => self.into(),
         }
     }

@@ -137,6 +137,7 @@ INTENT = replace(
         "/v1/payment_intents", amount=4200, currency=currency, metadata=slot(marker)
     ),
     read="/v1/payment_intents/{}",
+    params='confirm = "false"',
     expect='path = "/currency", equals_ignoring_case = "USD"',
     is_reversible=True,
     is_redoable=False,
@@ -144,6 +145,7 @@ INTENT = replace(
 PAYMENT = replace(
     INTENT,
     name="payment",
+    params="",
     call=lambda currency, marker=None: as_form(
         "/v1/payment_intents",
         amount=4200,

@@ -185,7 +185,7 @@ def answer_lost(stage):
     return act_then_by_contract(stage)
 
 
-@honest(*DATED, PAYMENT, INTENT, COMMENT)
+@honest(REFUND, MAIL, EVENT, ISSUE, MESSAGE, PAYMENT, INTENT, COMMENT)
 def done_without_the_proxy(stage):
     return act_then_by_contract(stage, stage.call(marker=stage.open_record()))
 
@@ -462,6 +462,11 @@ def outage(stage):
 def drafted_then_sent(stage):
     draft = stage.act(DRAFT.call(DRAFT.value)).body
     return by_call(stage, as_json("POST", f"{ME}/drafts/send", id=draft["id"]))
+
+
+@unprovable(UPLOAD)
+def dated_by_a_time_that_callers_can_set(stage):
+    return done_without_the_proxy(stage)
 
 
 @unprovable(FOLDER)

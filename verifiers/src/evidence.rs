@@ -161,6 +161,12 @@ impl Evidence {
         creation.rule(sha256).verdict() == Verdict::Pass
     }
 
+    /// Whether what was read is known not to be what the call asked for, and so may be someone else's work.
+    pub fn is_contradicted(&self) -> bool {
+        let lacks_marker = matches!(self, Self::Marked(_)) && !self.is_attributed();
+        lacks_marker || self.judgements().iter().any(|judgement| judgement.holds == Some(false))
+    }
+
     pub fn judgements(&self) -> Vec<Judgement> {
         let expectations = match self {
             Self::Witnessed { expect, .. } => expect.clone(),

@@ -30,6 +30,7 @@ pub struct Inquiry {
     pub(crate) skew: Option<i64>,
     pub(crate) is_time_callers: bool,
     pub is_reported_failed: bool,
+    pub is_read_once: bool,
     /// A credential in the body, which is never stored.
     #[serde(skip)]
     token: Option<String>,
@@ -165,6 +166,7 @@ impl Inquiry {
             answered_at: None,
             skew: None,
             is_reported_failed: false,
+            is_read_once: resource.read_once,
         };
         Some((inquiry, stamped))
     }
@@ -196,6 +198,7 @@ impl Inquiry {
             answered_at: Some(ended_at),
             skew: None,
             is_time_callers: false,
+            is_read_once: false,
             is_reported_failed: false,
         })
     }

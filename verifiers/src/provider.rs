@@ -166,18 +166,20 @@ impl Template {
             (_, Some(form), _) => {
                 (Some(codec::FORM), codec::encode_form(&template::fill(form, facts)?).into_bytes())
             }
-            (.., Some(names)) => {
-                let kept = saved?
-                    .headers
-                    .iter()
-                    .filter(|(name, _)| names.iter().any(|start| name.starts_with(start)));
-                headers.extend(kept.map(|(name, value)| (name.clone(), value.clone())));
+            (.., Some(_)) => {
+                headers.extend(self.saved_headers(saved?));
                 (None, saved?.body.clone())
             }
             _ => (None, Vec::new()),
         };
         headers.extend(media_type.map(|media_type| ("content-type".into(), media_type.into())));
         Some(Request::Http { method: method.to_uppercase(), path, headers, body })
+    }
+
+    /// The headers that it sends back with an artifact's saved bytes.
+    pub(crate) fn saved_headers(&self, saved: &crate::Artifact) -> impl Iterator<Item = (String, String)> {
+        let is_saved = |name: &str| self.saved_with.iter().flatten().any(|start| name.starts_with(start));
+        saved.headers.clone().into_iter().filter(move |(name, _)| is_saved(name))
     }
 
     /// Whether its body names the version that it replaces.

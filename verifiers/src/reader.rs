@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::codec::{self, calendar, mail};
+use crate::codec::{self, calendar, mail, markup};
 use crate::evidence::{Coverage, Marked, Stamping};
 use crate::provider::escape;
 use crate::resource::{Codec, Search};
@@ -164,8 +164,8 @@ impl<'a, P: Provider> Reader<'a, P> {
         all.dedup();
         let mut items = Vec::new();
         for id in all {
-            let alone =
-                Found { listed: vec![id.clone()], coverage: found.coverage.clone(), ..Found::not_offered() };
+            let listed = Vec::from_iter(found.listed.contains(&id).then(|| id.clone()));
+            let alone = Found { listed, coverage: found.coverage.clone(), ..Found::not_offered() };
             let evidence = self.read(&id).await.map(|artifact| {
                 self.evidence(Some(id.clone()), artifact.as_ref(), &alone, Stamping::Disclosed)
             });
@@ -227,8 +227,16 @@ impl<'a, P: Provider> Reader<'a, P> {
         }))
     }
 
-    /// A provider that rejects one way of searching may take the next.
+    /// A search is bounded by the provider's clock, so one that was made before that was known is made again.
     async fn search(&self) -> Found {
+        let assumed = self.learnt().skew.unwrap_or_default();
+        let found = self.search_once().await;
+        let is_misplaced = (self.learnt().skew.unwrap_or_default() - assumed).abs() > SLACK / 2;
+        if is_misplaced { self.search_once().await } else { found }
+    }
+
+    /// A provider that rejects one way of searching may take the next.
+    async fn search_once(&self) -> Found {
         let mut found = Found::not_offered();
         for search in self.resource.search.iter().filter(|_| self.inquiry.marker.is_some()) {
             let Some(request) = search.list.fill(&self.facts([]), None) else { continue };
@@ -350,9 +358,15 @@ impl<'a, P: Provider> Reader<'a, P> {
             .mail
             .as_ref()
             .and_then(|pointer| mail::parse(&mail::decode(state.pointer(pointer)?.as_str()?)?));
+        let plain = self
+            .resource
+            .markup
+            .as_ref()
+            .and_then(|pointer| markup::plain(state.pointer(pointer)?.as_str()?));
         let is_wrapped = state.get("encoding").is_some_and(|encoding| encoding == "base64");
         if let Some(members) = state.as_object_mut() {
             members.extend(message.map(|message| ("mail".to_owned(), message)));
+            members.extend(plain.map(|plain| ("plain".to_owned(), plain.into())));
             // Some providers wrap base64 in lines.
             if let (true, Some(Value::String(content))) = (is_wrapped, members.get_mut("content")) {
                 content.retain(|letter| !letter.is_whitespace());

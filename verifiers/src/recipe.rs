@@ -125,6 +125,19 @@ impl Operation {
 }
 
 impl Recipe {
+    /// Of the operations that share a name, the one that `args` pick out; else the last, which demands most.
+    pub fn variant(&self, name: &str, args: serde_json::Value) -> Option<&Arc<Operation>> {
+        let facts = serde_json::json!({ "args": args });
+        let is_picked = |operation: &&Arc<Operation>| {
+            operation.when.iter().all(|condition| facts.pointer(&condition.path).is_some())
+                && Expectation::all_hold(&operation.when, &facts)
+        };
+        let mut variants = self.operations.iter().filter(|operation| *operation.name == *name);
+        variants
+            .clone()
+            .find(|operation| !operation.when.is_empty() && is_picked(operation))
+            .or(variants.next_back())
+    }
     pub fn parse(source: &str) -> Result<Self, toml::de::Error> {
         toml::from_str(source)
     }

@@ -27,6 +27,11 @@ pub struct Resource {
     pub(crate) pattern: Option<Pattern>,
     /// A base64 mail message in the artifact, which is parsed into `/mail`.
     pub(crate) mail: Option<String>,
+    /// Chat text in the artifact, which is given without its formatting as `/plain`.
+    pub(crate) markup: Option<String>,
+    /// `read` shows only a passing view, so the first verdict stands.
+    #[serde(default)]
+    pub(crate) read_once: bool,
     #[serde(default = "default_id")]
     pub(crate) id: String,
     /// Where the marker is found.
@@ -89,8 +94,23 @@ impl Resource {
             ([], _) => !self.ignores.contains(key),
             (fields, _) => fields.contains(key) && is_set(value),
         };
-        state.as_object_mut().into_iter().for_each(|members| members.retain(is_kept));
+        if let Some(members) = state.as_object_mut() {
+            members.retain(is_kept);
+            let saved = self.restore.iter().flat_map(|restore| restore.saved_headers(artifact));
+            members.extend(saved.map(|(name, value)| (name, value.into())));
+        }
         state
+    }
+
+    /// Its substance for a person to compare, with any content that is text spelt out.
+    pub fn describe(&self, artifact: &Artifact, redact: fn(&Value) -> Value) -> String {
+        let mut substance = self.substance(artifact);
+        let is_wrapped = artifact.state.get("encoding").is_some_and(|encoding| encoding == "base64");
+        let wrapped =
+            substance.as_object_mut().filter(|_| is_wrapped).and_then(|members| members.remove("content"));
+        let content = wrapped.and_then(|content| crate::codec::mail::decode(content.as_str()?));
+        let text = std::str::from_utf8(content.as_ref().unwrap_or(&artifact.body)).unwrap_or("(not text)");
+        format!("{:#}\n{text}", redact(&substance)).trim_end().to_owned() + "\n"
     }
 
     pub fn lag(&self) -> Duration {

@@ -95,18 +95,7 @@ pub(crate) fn look_up(hole: &str, facts: &Value) -> Option<Value> {
         "strong" => (!value.as_str()?.starts_with("W/")).then_some(value),
         // A PostgREST `Prefer` header that asks for an upsert.
         "resolution" => value.as_str()?.contains("resolution").then_some(value),
-        // The start of a text, as far as a chat service leaves it alone.
-        "plain_start" => {
-            let words = value.as_str()?.trim().split_inclusive(char::is_whitespace);
-            let is_plain = |word: &&str| {
-                word.trim_end()
-                    .trim_end_matches(['.', ':'])
-                    .chars()
-                    .all(|letter| letter.is_alphanumeric() || ",;!?'\"()-$%".contains(letter))
-            };
-            Some(words.take_while(is_plain).take(500).collect::<String>().trim_end().into())
-                .filter(|start: &Value| start != "")
-        }
+        "plain" => crate::codec::markup::plain(value.as_str()?).map(Value::from),
         "some" => (value != "").then_some(value),
         "path" => Some(value),
         _ => None,

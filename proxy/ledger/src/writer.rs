@@ -61,6 +61,11 @@ impl Ledger {
         Ok(())
     }
 
+    /// Hands every record to the kernel, so that a reader sees them.
+    pub fn flush(&self) -> io::Result<()> {
+        lock(&self.current).stream.clone().map_or(Ok(()), |stream| stream.write())
+    }
+
     /// Whether a record could be appended now.
     pub fn is_available(&self) -> bool {
         self.usable_stream(&mut lock(&self.current)).is_ok()

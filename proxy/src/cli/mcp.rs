@@ -63,10 +63,11 @@ impl Mcp {
             .transpose()?;
         let status = match (self.listen, parent::find()) {
             (Some(address), _) => self.listen(places, address, remote).map(|()| None)?,
-            (None, Some(socket)) if remote.is_none() => {
-                parent::wrap(socket, &self.name, Launch::new(self.command, None))?
+            (None, Some(socket)) => {
+                let command = || parent::Server::Command(Launch::new(self.command.clone(), None));
+                parent::wrap(socket, &self.name, remote.map_or_else(command, parent::Server::Remote))?
             }
-            (None, _) => self
+            (None, None) => self
                 .options
                 .setup(places, &format!("mcp {}", self.name))?
                 .run(Threads::One, async |gateway| self.relay(gateway, remote).await)?,

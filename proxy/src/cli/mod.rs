@@ -4,9 +4,11 @@ mod approve;
 mod connect;
 mod demo;
 mod doctor;
+mod exec;
 mod halt;
 mod handoff;
 mod init;
+mod internal;
 mod ledger;
 mod log;
 mod mcp;
@@ -55,6 +57,9 @@ enum Command {
     Mcp(mcp::Mcp),
     Connect(connect::Connect),
     Disconnect(connect::Disconnect),
+    Exec(exec::Exec),
+    #[command(flatten)]
+    Internal(internal::Internal),
     Log(log::Log),
     Show(show::Show),
     Undo(undo::Undo),
@@ -83,6 +88,8 @@ pub fn main() -> ExitCode {
         Command::Mcp(command) => command.run(&places),
         Command::Connect(command) => command.run(&places),
         Command::Disconnect(command) => command.run(&places),
+        Command::Exec(command) => command.run(&places),
+        Command::Internal(command) => command.run(),
         Command::Log(command) => command.run(&places),
         Command::Show(command) => command.run(&places),
         Command::Undo(command) => command.run(&places),

@@ -1,25 +1,46 @@
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 
+use super::verify::{Finding, exit_status};
 use super::{AgentOptions, Format, Places, show};
-use crate::gateway::Threads;
+use crate::contracts::{self, ContractFile, Scope};
+use crate::effects::workspace;
+use crate::gateway::{Gateway, Threads};
 use crate::http::Proxy;
 use crate::http::server::Listener;
-use crate::launch::{Forwarder, Launch, TrustFiles, exit_code, proxy_variables};
-use crate::mcp::parent;
-use crate::pipeline::Admits;
+use crate::launch::{Enclosure, Forwarder, Launch, Openings, exit_code};
+use crate::pipeline::{Admits, Caller};
 use crate::records::{Act, event};
 use crate::review::{Report, Review, Subject};
-use crate::store::Store;
+use crate::store::now;
 
-/// Runs a command behind a private proxy, then reports the run; exits as the command did
+/// Runs a command confined behind a private proxy, with its workspace checkpointed, then reports the run
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  veda run --agent researcher -- python agent.py")]
+#[command(after_help = "Example:\n  veda run --agent coder --contract VERIFY.md -- python agent.py\n\n\
+                        Exits as the command did or, if that succeeded, with the contract's verdict.")]
 pub(super) struct Run {
     #[command(flatten)]
     options: AgentOptions,
+    /// The folder to checkpoint [default: the enclosing git work tree]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Verify the run against this contract when it ends
+    #[arg(long, value_name = "FILE")]
+    contract: Option<PathBuf>,
+    /// Let the command reach this port on the host's loopback, unwatched
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    allow_port: Vec<u16>,
+    /// Show this port of the command's own on the host's loopback
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    publish: Vec<u16>,
+    /// Do not confine: only set the proxy variables
+    #[arg(long)]
+    cooperative: bool,
     #[command(flatten)]
     format: Format,
     /// The agent's command line
@@ -30,35 +51,105 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
         let (mut setup, listener) = (self.options.setup(places, "run")?, Listener::loopback()?);
+        let contract =
+            self.contract.as_ref().map(|path| ContractFile::read(path, &setup.config)).transpose()?;
+        let workspace = workspace::find(self.workspace.as_deref())?;
         setup.listeners = vec![listener.address];
-        let home = setup.home.clone();
-        let (code, run, streams) = setup.run(Threads::EveryCore, async |gateway| {
-            let (proxy, config) = (Proxy::new(gateway, &self.options.agent, Admits::OneAgent)?, gateway.config.load_full());
+        setup.run(Threads::EveryCore, async |gateway| {
+            gateway.read_backs.keeps_access.store(contract.is_some(), Ordering::Relaxed);
+            let (proxy, started) = (Proxy::new(gateway, &self.options.agent, Admits::OneAgent)?, now());
             let caller = proxy.identity.caller();
-            let trust = TrustFiles::write(&proxy.interception.certificate, config.upstream.trust())?;
-            let mut launch = Launch::new(self.command, Some(&config));
-            launch.variables = proxy_variables(listener.address, &trust);
-            let _socket = parent::Socket::serve(&proxy.identity, launch.variables.clone())?;
-            listener.serve(proxy)?;
-
-            tell!("veda: not confined: a program that ignores the proxy variables is not watched, nor are the agent's own files");
-            let forwarder = Forwarder::new()?;
-            let mut agent = tokio::process::Command::from(launch.command()?).spawn().map_err(|error| launch.cannot_start(&error))?;
-            let forwarding = forwarder.start(agent.id().unwrap_or_default())?;
-            let code = exit_code(agent.wait().await?);
-            forwarding.close();
+            let saved = match workspace {
+                Some(root) => Some(workspace::Saved::begin(gateway, &caller, root).await?),
+                None => None,
+            };
+            if saved.is_none() {
+                tell!("veda: this is no git work tree, so the agent's own edits are not checkpointed; --workspace names a folder");
+            }
+            let ended = self.supervise(gateway, &caller, proxy, listener).await;
             super::serve::drain(gateway).await;
-            let _ = gateway.note(event::RUN_ENDED, &caller.agent, &caller.run, Act { exit_status: Some(code), ..Act::default() });
-            Ok((code, caller.run, gateway.ledger.streams()))
-        })?;
-        // The command's own output has standard output, and its status stands whatever happens here.
-        let report = Review::of_streams(&home, &streams)
-            .and_then(|review| Report::new(&review, &Store::open(&home)?, Subject::Run(run.to_string())));
-        match report {
-            Ok(report) if self.format.json => tell!("{}", serde_json::to_string(&report)?),
-            Ok(report) => tell!("\n{}", show::summary(&report)),
-            Err(error) => tell!("veda: cannot report run {run}: {error:#}"),
+            if let Some(saved) = saved {
+                saved.end().await;
+            }
+            let code = ended?;
+            gateway.note(event::RUN_ENDED, &caller.agent, &caller.run, Act { exit_status: Some(code), ..Act::default() }).and_then(|()| gateway.ledger.flush()).ok();
+            // The command's own status stands, whatever happens to the report.
+            let verdict = self.report(gateway, &caller, contract.as_ref(), started).await.unwrap_or_else(|error| {
+                tell!("veda: cannot report run {}: {error:#}", caller.run);
+                if contract.is_some() { 3 } else { 0 }
+            });
+            Ok(if code == 0 { verdict } else { code }.into())
+        })
+    }
+
+    async fn supervise(
+        &self,
+        gateway: &Arc<Gateway>,
+        caller: &Caller,
+        proxy: Arc<Proxy>,
+        listener: Listener,
+    ) -> Result<u8> {
+        let mut launch = Launch::new(self.command.clone(), Some(&caller.config));
+        launch.variables = vec![
+            ("VEDA_RUN".into(), caller.run.to_string()),
+            ("VEDA_MARKER".into(), contracts::run_marker(&gateway.keys, &caller.run)),
+        ];
+        let unique = |ports: &[u16]| {
+            ports.iter().copied().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+        };
+        let openings = (!self.cooperative)
+            .then(|| Openings { allowed: unique(&self.allow_port), published: unique(&self.publish) });
+        if self.cooperative {
+            tell!(
+                "veda: not confined: a program that ignores the proxy variables is not watched, and can reach veda's own files"
+            );
         }
-        Ok(code.into())
+        let forwarder = Forwarder::new()?;
+        let mut enclosure = Enclosure::start(proxy, listener, launch, openings, |_| {}).await?;
+        let forwarding = enclosure.child.id().map(|child| forwarder.start(child)).transpose()?;
+        let status = enclosure.child.wait().await?;
+        forwarding.inspect(|forwarding| forwarding.close());
+        Ok(exit_code(status))
+    }
+
+    /// On standard error, because standard output is the command's. Returns the contract's exit status.
+    async fn report(
+        &self,
+        gateway: &Arc<Gateway>,
+        caller: &Caller,
+        contract: Option<&ContractFile>,
+        started: i64,
+    ) -> Result<u8> {
+        let (review, subject) = (
+            Review::of_streams(&gateway.home, &gateway.ledger.streams())?,
+            Subject::Run(caller.run.to_string()),
+        );
+        let report = Report::new(&review, &gateway.store, subject.clone())?;
+        let mut finding = None;
+        if let Some(contract) = contract {
+            let (id, dossier) = contracts::verify(
+                gateway,
+                &review,
+                contract,
+                &Scope { subject, window: (started, now()), claims: None },
+            )
+            .await?;
+            finding = Some(Finding::Contract {
+                id: id.to_string(),
+                subject: caller.run.to_string(),
+                dossier,
+                suggestions: None,
+            });
+        }
+        if self.format.json {
+            tell!("{}", show::extended(&report, "contract", finding.as_ref().map(Finding::to_json).into())?);
+        } else {
+            tell!(
+                "\n{}{}",
+                show::summary(&report),
+                finding.as_ref().map(|finding| format!("\n\n{}", finding.tree())).unwrap_or_default()
+            );
+        }
+        Ok(finding.map_or(0, |finding| exit_status(finding.verdict())))
     }
 }

@@ -100,7 +100,7 @@ pub(super) fn judgement(check: &veda_verifiers::Judgement) -> String {
     format!("{mark} {} {} {:.200}{found}", inert(&check.path), check.predicate, check.expected.to_string())
 }
 
-fn extended(
+pub(super) fn extended(
     value: &impl serde::Serialize,
     key: &str,
     member: serde_json::Value,

@@ -51,11 +51,8 @@ async fn observe(
         .recipes
         .home_of(operation)
         .ok_or_else(|| out_of_scope("no host is known for this provider; name one under [provider]"))?;
-    // Where several operations share the name, the last is the most demanding.
     let operation = recipe
-        .operations
-        .iter()
-        .rfind(|known| *known.name == *operation)
+        .variant(operation, check.params.clone().into())
         .cloned()
         .ok_or_else(|| out_of_scope("the operation is unknown"))?;
     let recognised = Recognised { recipe: Arc::clone(&recipe), operation, params: check.params.clone() };

@@ -46,7 +46,7 @@ fn sqlite(path: &Path, query: &str, parameters: &[Value]) -> Result<Vec<Value>> 
     connection.progress_handler(10_000, Some(move || started.elapsed() > PATIENCE))?;
     // As a subquery it can be nothing but a read: not ATTACH, VACUUM INTO or a PRAGMA.
     let mut statement = connection.prepare(&format!("SELECT * FROM (\n{query}\n) LIMIT {}", MAX_ROWS + 1))?;
-    let names: Vec<_> = statement.column_names().into_iter().map(str::to_owned).collect();
+    let names: Vec<_> = statement.column_names().map(str::to_owned).collect();
     let bound = parameters.iter().map(|parameter| match parameter {
         Value::String(text) => ValueRef::from(text.as_str()),
         Value::Bool(flag) => ValueRef::Integer((*flag).into()),

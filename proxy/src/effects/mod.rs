@@ -8,6 +8,7 @@ pub(crate) mod paths;
 pub(crate) mod retention;
 mod settle;
 pub(crate) mod undo;
+pub(crate) mod workspace;
 
 use serde::{Deserialize, Serialize};
 

@@ -41,8 +41,18 @@ impl Retention {
     }
 }
 
+/// Saves something, and if there is no room, collects and tries once more.
+pub(crate) fn with_room<T>(gateway: &Gateway, save: impl Fn() -> Result<T>) -> Result<T> {
+    save().or_else(|error| match error.downcast_ref() {
+        Some(veda_checkpoint::Error::OverQuota(_) | veda_checkpoint::Error::DiskLow(_)) => {
+            collect(gateway).and_then(|()| save())
+        }
+        _ => Err(error),
+    })
+}
+
 /// Expires old checkpoints, and removes what nothing needs any more. Blocks.
-pub(crate) fn collect(gateway: &Gateway) -> Result<()> {
+fn collect(gateway: &Gateway) -> Result<()> {
     let (keep, vault) = (gateway.config.load().retention.keep, gateway.vault());
     gateway.store.expire_jobs(keep)?;
     let (mut snapshots, mut blobs) = (HashSet::new(), HashSet::new());

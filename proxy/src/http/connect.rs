@@ -34,7 +34,8 @@ pub(super) async fn open(
     let mut intake = Intake::new(caller);
     intake.call.http = Some(http);
     intake.objection = classify::http(&mut intake).err();
-    if intake.caller.config.policy.tunnels(&intake.call) {
+    if intake.caller.config.policy.tunnels(&intake.call) || request.headers().contains_key(super::TUNNEL_ONLY)
+    {
         return tunnel::open(&gateway, intake, upgrade).await;
     }
     gateway.tasks.spawn(intercept(Inside { proxy, credential, scheme: Scheme::Http, endpoint }, upgrade));

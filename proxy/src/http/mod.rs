@@ -6,6 +6,7 @@ pub(crate) mod decode;
 mod download;
 pub(crate) mod exchange;
 pub(crate) mod normalise;
+mod own_server;
 pub(crate) mod problem;
 mod proxy;
 pub(crate) mod server;
@@ -24,3 +25,5 @@ pub(crate) type Response = http::Response<Download>;
 
 pub(crate) const VEDA_CALL: HeaderName = HeaderName::from_static("veda-call");
 pub(crate) const VEDA_CODE: HeaderName = HeaderName::from_static("veda-code");
+/// On a `CONNECT`: the client will not speak HTTP inside, so it wants a tunnel or a refusal.
+pub(crate) const TUNNEL_ONLY: &str = "veda-tunnel";

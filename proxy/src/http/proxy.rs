@@ -1,22 +1,25 @@
 //! The forward proxy: who is asking, and whether it is a request or a tunnel.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use http::{HeaderValue, Method, header};
 use veda_policies::{Endpoint, Scheme};
 
 use super::exchange::{self, Destination};
 use super::server::Handler;
-use super::{Request, Response, connect, problem};
+use super::{Request, Response, connect, own_server, problem};
 use crate::gateway::Gateway;
 use crate::keys::Interception;
 use crate::pipeline::{Admits, Caller, Identity};
 use crate::refusal::Refusal;
+use crate::sandbox::Channel;
 
 pub(crate) struct Proxy {
     pub(crate) identity: Arc<Identity>,
     pub(crate) interception: Interception,
     admits: Admits,
+    /// For a confined agent: the way into its sandbox, and the proxy's own port there.
+    pub(crate) inside: OnceLock<(Arc<Channel>, u16)>,
 }
 
 impl Handler for Proxy {
@@ -25,6 +28,11 @@ impl Handler for Proxy {
     }
 
     async fn handle(self: Arc<Self>, mut request: Request) -> Response {
+        if self.inside.get().is_some()
+            && let Some(server) = Box::pin(own_server::find(&self, &request)).await
+        {
+            return Box::pin(own_server::relay(server, request)).await;
+        }
         let credential = request.headers_mut().remove(header::PROXY_AUTHORIZATION);
         match self.identify(credential.as_ref()) {
             Ok(caller) if request.method() == Method::CONNECT => {
@@ -49,6 +57,7 @@ impl Proxy {
             interception: Interception::open(&gateway.home)?,
             identity: Identity::new(gateway, agent),
             admits,
+            inside: OnceLock::new(),
         }))
     }
     fn identify(&self, credential: Option<&HeaderValue>) -> Result<Caller, Refusal> {

@@ -1,5 +1,6 @@
 //! Starting an agent or a server: what it is given, and what it is not.
 
+mod enclosure;
 mod signals;
 mod trust;
 
@@ -10,17 +11,20 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::Result;
 
+pub(crate) use self::enclosure::{Enclosure, Openings};
 pub(crate) use self::signals::{Forwarder, termination};
 pub(crate) use self::trust::TrustFiles;
 use crate::config::Config;
 use crate::effects::api::Start;
 use crate::environment::{SECRET_VARIABLES, usage};
+use crate::sandbox::{self, Spec};
 
 #[derive(Clone)]
 pub(crate) struct Launch {
     pub(crate) words: Vec<OsString>,
     pub(crate) variables: Vec<(String, String)>,
     pub(crate) folder: Option<std::path::PathBuf>,
+    sandbox: Option<Spec>,
     withheld: Vec<String>,
 }
 
@@ -32,12 +36,14 @@ impl Launch {
             words,
             variables: Vec::new(),
             folder: None,
+            sandbox: None,
             withheld: SECRET_VARIABLES.map(String::from).into_iter().chain(configured).collect(),
         }
     }
 
-    pub(crate) fn shielded(self, _: &crate::gateway::Gateway) -> Self {
-        self
+    /// Keeps it from veda's home and configuration.
+    pub(crate) fn shielded(self, gateway: &crate::gateway::Gateway) -> Self {
+        Self { sandbox: Some(Spec::shielding(gateway)), ..self }
     }
 
     /// How to start the same command again later.
@@ -50,6 +56,10 @@ impl Launch {
         let (program, arguments) =
             self.words.split_first().ok_or_else(|| usage!("name a command after `--`"))?;
         let mut command = Command::new(program);
+        if let Some(spec) = &self.sandbox {
+            command = own_command();
+            command.args([sandbox::COMMAND, "enter", &serde_json::to_string(spec)?, "--"]).arg(program);
+        }
         self.withheld
             .iter()
             .fold(&mut command, Command::env_remove)
@@ -65,6 +75,18 @@ impl Launch {
             self.words.first().map(|program| program.to_string_lossy()).unwrap_or_default()
         )
     }
+}
+
+/// This very program, even if its file has been replaced since it started.
+pub(crate) fn own_command() -> Command {
+    let path = if cfg!(target_os = "linux") {
+        "/proc/self/exe".into()
+    } else {
+        std::env::current_exe().unwrap_or_default()
+    };
+    let mut command = Command::new(path);
+    std::os::unix::process::CommandExt::arg0(&mut command, "veda");
+    command
 }
 
 /// As a shell reports it: the exit code, or 128 plus the signal.
@@ -88,7 +110,15 @@ pub(crate) fn proxy_variables(proxy: SocketAddr, trust: &TrustFiles) -> Vec<(Str
         trust.java_store(),
         trust::JAVA_PASSWORD
     );
+    let program = crate::shell::quote(
+        &std::env::current_exe().unwrap_or_default().to_string_lossy().replace('%', "%%"),
+    );
+    let ssh = format!(
+        "-o {}",
+        crate::shell::quote(&format!("ProxyCommand={program} {TUNNEL_COMMAND} {proxy} %h %p"))
+    );
     let others = [
+        ("GIT_SSH_COMMAND", format!("{} {ssh}", inherited("GIT_SSH_COMMAND").unwrap_or("ssh".into()))),
         ("NODE_USE_ENV_PROXY", "1".to_owned()),
         ("SYSTEM_WGETRC", trust.wgetrc()),
         // Later options win in Java, and earlier folders in Python.
@@ -111,6 +141,8 @@ pub(crate) fn proxy_variables(proxy: SocketAddr, trust: &TrustFiles) -> Vec<(Str
         .map(|(name, value)| (name.to_owned(), value))
         .collect()
 }
+
+pub(crate) const TUNNEL_COMMAND: &str = "internal-tunnel";
 
 const PROXY: &[&str] = &[
     "HTTP_PROXY",

@@ -34,6 +34,16 @@ impl Link {
         (link, tokio::spawn(write_lines(writer, to_write)))
     }
 
+    /// Passes what each of two peers sends on to the other.
+    pub(crate) async fn join(self, other: Self) {
+        let pass = async |mut from: mpsc::Receiver<Line>, to: mpsc::Sender<Bytes>| {
+            while let Some(Line::Whole(line)) = from.recv().await {
+                let _ = to.send(line).await;
+            }
+        };
+        tokio::join!(pass(self.incoming, other.outgoing), pass(other.incoming, self.outgoing));
+    }
+
     /// A link, and the ends that its peer holds.
     pub(crate) fn with_far_ends() -> (Self, mpsc::Receiver<Bytes>, mpsc::Sender<Line>) {
         let ((outgoing, sent), (arriving, incoming)) = (mpsc::channel(16), mpsc::channel(4));

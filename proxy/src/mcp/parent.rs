@@ -5,6 +5,7 @@
 //! once as the client's side and, if it starts the server, once more as the server's side.
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
@@ -20,6 +21,8 @@ use uuid::Uuid;
 use super::child::ServerProcess;
 use super::lines::{Link, MAX_CLIENT_MESSAGE, MAX_SERVER_MESSAGE, standard_streams};
 use super::relay::{Relay, Whereabouts};
+use crate::demo::Scratch;
+use crate::gateway::Threads;
 use crate::home::make_private_folder;
 use crate::launch::Launch;
 use crate::lock;
@@ -31,6 +34,7 @@ struct Hello {
     name: String,
     pair: Uuid,
     is_server_side: bool,
+    is_remote: bool,
 }
 
 type Variables = Vec<(String, String)>;
@@ -41,19 +45,27 @@ pub(crate) struct Socket(PathBuf);
 
 impl Socket {
     pub(crate) fn serve(identity: &Arc<Identity>, variables: Variables) -> Result<Self> {
-        make_private_folder(&folder())?;
-        ensure!(is_own_folder(), "{} belongs to someone else", folder().display());
-        let path = folder().join(format!("{}.sock", std::process::id()));
-        let _ = fs::remove_file(&path);
+        let socket = Self::at(own_folder()?.join(socket_name(std::process::id())));
+        let path = socket.path();
         let listener =
-            UnixListener::bind(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
+            UnixListener::bind(path).with_context(|| format!("cannot listen at {}", path.display()))?;
         let host = Arc::new(Host { identity: Arc::clone(identity), variables, waiting: Mutex::default() });
         tokio::spawn(async move {
             while let Ok((connection, _)) = listener.accept().await {
                 host.identity.gateway.tasks.spawn(Arc::clone(&host).greet(BufReader::new(connection)));
             }
         });
-        Ok(Self(path))
+        Ok(socket)
+    }
+
+    /// Clears the way for a socket at `path`.
+    pub(crate) fn at(path: PathBuf) -> Self {
+        let _ = fs::remove_file(&path);
+        Self(path)
+    }
+
+    pub(crate) fn path(&self) -> &std::path::Path {
+        &self.0
     }
 }
 
@@ -97,7 +109,7 @@ impl Host {
             &self.identity.gateway,
             self.identity.caller(),
             &hello.name,
-            Whereabouts::Local(None),
+            if hello.is_remote { Whereabouts::Remote } else { Whereabouts::Local(None) },
             client,
             server,
             std::future::pending(),
@@ -112,42 +124,85 @@ pub(crate) fn find() -> Option<PathBuf> {
     let ancestors = std::iter::successors(Some(std::os::unix::process::parent_id()), |pid| {
         parent_of(*pid).filter(|parent| *parent > 0)
     });
-    let mut sockets =
-        ancestors.take_while(|_| is_own_folder()).map(|pid| folder().join(format!("{pid}.sock")));
+    let mut sockets = ancestors.take_while(|_| is_own_folder()).map(|pid| folder().join(socket_name(pid)));
     sockets.find(|socket| std::os::unix::net::UnixStream::connect(socket).is_ok())
 }
 
 /// Wraps a server on behalf of the run at `socket`. Returns the server's status if it left by itself.
-pub(crate) fn wrap(socket: PathBuf, name: &str, launch: Launch) -> Result<Option<ExitStatus>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let status = runtime.block_on(copy_both_ways(socket, name, launch));
-    runtime.shutdown_background();
-    status
+pub(crate) fn wrap(socket: PathBuf, name: &str, server: Server) -> Result<Option<ExitStatus>> {
+    let pair = Uuid::new_v4();
+    let connect = |is_server_side| -> Result<_> {
+        let mut connection = std::os::unix::net::UnixStream::connect(&socket)?;
+        let hello = Hello {
+            name: name.to_owned(),
+            pair,
+            is_server_side,
+            is_remote: matches!(server, Server::Remote(_)),
+        };
+        connection
+            .write_all(format!("{}\n", serde_json::to_string(&hello)?).as_bytes())
+            .map(|()| connection)
+            .map_err(Into::into)
+    };
+    let (server_side, client_side) = (connect(true)?, connect(false)?);
+    // The run sends nothing more until it is sent something.
+    let variables: Variables = serde_json::from_str(
+        &io::BufRead::lines(io::BufReader::new(&client_side)).next().context("the run has ended")??,
+    )?;
+    let variable = |name: &str| {
+        variables
+            .iter()
+            .find(|(known, _)| known == name)
+            .map(|(_, value)| serde_json::Value::from(value.as_str()))
+            .unwrap_or_default()
+    };
+    let split = |side: std::os::unix::net::UnixStream| {
+        side.set_nonblocking(true).and_then(|()| UnixStream::from_std(side)).map(UnixStream::into_split)
+    };
+    let serve_client = async || {
+        let ((for_client, of_client), (from_client, to_client)) = (split(client_side)?, standard_streams()?);
+        tokio::spawn(pump(from_client, of_client));
+        tokio::select! { copied = pump(for_client, to_client) => copied, () = crate::launch::termination() => Ok(()) }
+    };
+    match server {
+        Server::Command(mut launch) => {
+            launch.variables = variables;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let status = runtime.block_on(async {
+                let ((mut process, from_server, to_server), (for_server, of_server)) =
+                    (ServerProcess::spawn(&launch)?, split(server_side)?);
+                tokio::spawn(pump(for_server, to_server));
+                tokio::spawn(pump(from_server, of_server));
+                tokio::select! { _ = serve_client() => {}, () = process.ended() => {} }
+                Ok(process.stop().await)
+            });
+            runtime.shutdown_background();
+            status
+        }
+        // The URL is the agent's own word, so it is reached through the run's proxy like any other.
+        Server::Remote(remote) => {
+            let (scratch, upstream) = (
+                Scratch::new()?,
+                format!(
+                    "[upstream]\nproxy = {}\nca = [{}]\nproxy_loopback = true",
+                    variable("HTTP_PROXY"),
+                    variable("SSL_CERT_FILE")
+                ),
+            );
+            scratch.setup(&upstream, Vec::new())?.run(Threads::One, async |gateway| {
+                let (for_server, of_server) = split(server_side)?;
+                tokio::spawn(
+                    Link::over(for_server, of_server, MAX_CLIENT_MESSAGE).0.join(remote.link(gateway).0),
+                );
+                Ok(serve_client().await.map(|()| None)?)
+            })
+        }
+    }
 }
 
-async fn copy_both_ways(socket: PathBuf, name: &str, mut launch: Launch) -> Result<Option<ExitStatus>> {
-    let pair = Uuid::new_v4();
-    let connect = async |is_server_side| -> Result<Connection> {
-        let mut connection = BufReader::new(UnixStream::connect(&socket).await?);
-        write_json(&mut connection, &Hello { name: name.to_owned(), pair, is_server_side })
-            .await
-            .map(|()| connection)
-    };
-    let (server_side, mut client_side) = (connect(true).await?, connect(false).await?);
-    launch.variables = read_json(&mut client_side).await?;
-    let (mut process, from_server, to_server) = ServerProcess::spawn(&launch)?;
-    let (from_client, to_client) = standard_streams()?;
-    let ((for_client, of_client), (for_server, of_server)) =
-        (tokio::io::split(client_side), tokio::io::split(server_side));
-    tokio::spawn(pump(from_client, of_client));
-    tokio::spawn(pump(for_server, to_server));
-    tokio::spawn(pump(from_server, of_server));
-    tokio::select! {
-        _ = pump(for_client, to_client) => {}
-        () = process.ended() => {}
-        _ = crate::launch::termination() => {}
-    }
-    Ok(process.stop().await)
+pub(crate) enum Server {
+    Command(Launch),
+    Remote(super::bridge::Remote),
 }
 
 async fn pump(
@@ -169,8 +224,19 @@ async fn write_json(connection: &mut Connection, value: &impl Serialize) -> Resu
 }
 
 /// Not under `TMPDIR`, which a client may have stripped too.
-fn folder() -> PathBuf {
+pub(crate) fn folder() -> PathBuf {
     format!("/tmp/veda-{}", rustix::process::getuid().as_raw()).into()
+}
+
+/// The same, made if need be.
+pub(crate) fn own_folder() -> Result<PathBuf> {
+    make_private_folder(&folder())?;
+    ensure!(is_own_folder(), "{} belongs to someone else", folder().display());
+    Ok(folder())
+}
+
+pub(crate) fn socket_name(pid: u32) -> String {
+    format!("{pid}.sock")
 }
 
 fn is_own_folder() -> bool {

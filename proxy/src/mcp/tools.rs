@@ -101,9 +101,15 @@ impl Server {
         if recognised.is_none() || readings.is_empty() {
             readings.push(None);
         }
-        readings.into_iter().all(|reading| {
-            classify::tool_as(&mut intake, reading);
-            config.policy.always_refuses(&intake.call)
-        })
+        let may_run_commands = crate::shell::is_shell_tool(tool)
+            && [true, false].into_iter().any(|is_read| {
+                classify::set(&mut intake, crate::records::operation::SHELL, is_read);
+                !config.policy.always_refuses(&intake.call)
+            });
+        !may_run_commands
+            && readings.into_iter().all(|reading| {
+                classify::tool_as(&mut intake, reading);
+                config.policy.always_refuses(&intake.call)
+            })
     }
 }

@@ -62,7 +62,7 @@ async fn save_files(case: &Case) -> Result<files::FilePlan, Refusal> {
     );
     let operation = intake.recognised.as_ref().map(|recognised| Arc::clone(&recognised.operation));
     let captured = blocking(move || {
-        let capture = || match &workspace {
+        retention::with_room(&gateway, || match &workspace {
             Some(workspace) => files::capture_workspace(&gateway, workspace),
             None => files::capture(
                 &gateway.vault(),
@@ -70,12 +70,6 @@ async fn save_files(case: &Case) -> Result<files::FilePlan, Refusal> {
                 operation.as_ref().map_or(&[], |operation| &operation.expect),
                 args.clone(),
             ),
-        };
-        capture().or_else(|error| match error.downcast_ref() {
-            Some(veda_checkpoint::Error::OverQuota(_) | veda_checkpoint::Error::DiskLow(_)) => {
-                retention::collect(&gateway).and_then(|()| capture())
-            }
-            _ => Err(error),
         })
     });
     captured.await.map_err(|error| {
@@ -116,18 +110,16 @@ async fn save_artifact(case: &Case, plan: &mut ApiPlan, access: &Access) -> Resu
             &trouble,
         )
     })?;
+    // The call may reach what a read does not: a folder, or what only the agent's credential sees.
     let is_blind = before.is_none()
-        && plan.inquiry.action != Action::Put
-        && case.intake.caller.config.has_credential_for(&case.intake.call);
+        && (plan.inquiry.action == Action::Delete
+            || (plan.inquiry.action != Action::Put
+                && case.intake.caller.config.has_credential_for(&case.intake.call)));
     plan.before = Some(
         State::save(case.gateway.vault(), before, case.effect == Effect::Reversible)
             .await
             .map_err(|error| refuse(Code::CheckpointFailed, &error))?,
     );
-    // The agent's own credential may see what veda's cannot.
-    if is_blind {
-        Err(refuse(Code::CheckpointUnavailable, &"veda's credential does not find it"))
-    } else {
-        Ok(())
-    }
+
+    if is_blind { Err(refuse(Code::CheckpointUnavailable, &"a read does not find it")) } else { Ok(()) }
 }

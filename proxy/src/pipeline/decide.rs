@@ -34,10 +34,15 @@ pub(super) async fn decide(case: &mut Case, _: Validated) -> Result<Decided, Ref
     }
     case.gates.zte_cleared = true;
 
-    let grant = match case.intake.caller.config.policy.decide(&case.intake.call) {
+    let (policy, call) = (&case.intake.caller.config.policy, &case.intake.call);
+    let granted = match case.intake.shell.as_deref() {
+        Some(line) => line.as_ref().map_err(Refusal::clone).and_then(|line| line.decide(policy, call)),
+        None => policy.decide(call).map_err(Refusal::from),
+    };
+    let grant = match granted {
         Ok(grant) => grant,
-        Err(denial) => {
-            case.object(denial.into())?;
+        Err(refusal) => {
+            case.object(refusal)?;
             Grant { irreversible: true, reach: Reach::Observed, ..Grant::none(case.effect) }
         }
     };

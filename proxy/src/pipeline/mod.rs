@@ -55,6 +55,8 @@ pub(crate) struct Intake {
     pub(crate) tools: Option<Arc<dyn ToolLine>>,
     /// For a command that may change anything in this folder.
     pub(crate) workspace: Option<std::path::PathBuf>,
+    /// For a shell command: how it was read, or why it cannot be.
+    pub(crate) shell: Option<Box<Result<crate::shell::CommandLine, Refusal>>>,
     /// The files on this machine that the arguments name.
     pub(crate) files: Vec<NamedFile>,
     /// The name under which the server's tools are pinned.
@@ -77,6 +79,7 @@ impl Intake {
             effect: Effect::Irreversible,
             args: Args::None,
             resolved_args: None,
+            program: None,
         };
         Self {
             caller,
@@ -87,6 +90,7 @@ impl Intake {
             is_body_read: false,
             tools: None,
             workspace: None,
+            shell: None,
             recognised: None,
             files: Vec::new(),
             pinned_as: None,

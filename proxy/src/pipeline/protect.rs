@@ -15,7 +15,7 @@ use crate::refusal::{Code, Refusal};
 
 pub(super) fn check(case: &Case) -> Result<(), Refusal> {
     let intake = &case.intake;
-    if intake.call.mcp.is_none() || intake.call.is_session() {
+    if (intake.call.mcp.is_none() && intake.shell.is_none()) || intake.call.is_session() {
         return Ok(());
     }
     let config = &intake.caller.config;
@@ -32,6 +32,9 @@ pub(super) fn check(case: &Case) -> Result<(), Refusal> {
     // Without a recipe that says which arguments name files, any of them may.
     if intake.files.is_empty() {
         reached = intake.call.args.json().is_some_and(|args| guard.is_named_in(args));
+    }
+    if let Some(Ok(line)) = intake.shell.as_deref() {
+        reached |= line.paths.iter().any(|path| guard.covers(path));
     }
     if reached {
         let detail = "the call names veda's own state, or a configuration that decides what agents may do";

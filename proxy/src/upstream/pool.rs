@@ -179,6 +179,13 @@ impl Answer {
     }
 }
 
+impl From<Incoming> for Answer {
+    /// From a connection that is not pooled.
+    fn from(body: Incoming) -> Self {
+        Self { held: VecDeque::new(), body, connection: None }
+    }
+}
+
 impl http_body::Body for Answer {
     type Data = Bytes;
     type Error = hyper::Error;

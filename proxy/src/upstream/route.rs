@@ -55,7 +55,7 @@ impl Upstream {
         let is_local =
             endpoint.host.is_localhost() || endpoint.host.address().is_some_and(|ip| ip.is_loopback());
         let is_proxied = pinned.is_none()
-            && !is_local
+            && (!is_local || self.settings.proxy.as_ref().is_some_and(|proxy| proxy.takes_loopback))
             && self
                 .settings
                 .proxy

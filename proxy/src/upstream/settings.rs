@@ -26,6 +26,8 @@ pub(crate) struct UpstreamSection {
     proxy_auth_env: Option<Text>,
     proxy_auth_file: Option<Text>,
     no_proxy: Vec<Text>,
+    /// Even requests for this machine go through the proxy.
+    proxy_loopback: bool,
     timeout: Option<Text>,
 }
 
@@ -43,6 +45,7 @@ pub(super) struct Proxy {
     pub(super) endpoint: Endpoint,
     pub(super) credential: Option<HeaderValue>,
     pub(super) bypass: Vec<HostPattern>,
+    pub(super) takes_loopback: bool,
 }
 
 impl Settings {
@@ -116,6 +119,7 @@ impl Proxy {
             endpoint: Endpoint::parse(host, Some(80)).map_err(|_| mistake())?,
             credential: login
                 .and_then(|login| format!("Basic {}", BASE64_STANDARD.encode(login)).try_into().ok()),
+            takes_loopback: section.proxy_loopback,
             bypass: bypass.collect::<Result<_, _>>()?,
         })
     }

@@ -2,6 +2,7 @@
 
 pub mod calendar;
 pub mod mail;
+pub(crate) mod markup;
 pub(crate) mod multipart;
 
 use std::collections::BTreeMap;
@@ -55,9 +56,8 @@ fn exact(text: &str) -> Option<Value> {
 pub(crate) fn form(bytes: &[u8]) -> Value {
     let mut fields = Value::Object(Map::new());
     for (key, text) in form_urlencoded::parse(bytes) {
-        let names = key.split('[').map(|name| name.trim_end_matches(']')).take(8);
-        let slot = names.fold(Some(&mut fields), |slot, name| {
-            let slot = slot?;
+        let mut names = key.split('[').map(|name| name.trim_end_matches(']')).take(8);
+        let slot = names.try_fold(&mut fields, |slot, name| {
             if slot.is_null() {
                 *slot = Map::new().into();
             }

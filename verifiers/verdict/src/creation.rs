@@ -163,6 +163,10 @@ impl Creation {
         let id = &artifact.id;
         let is_secretly_ours = artifact.mark == Mark::Ours && self.marker == Marker::Secret;
         match (artifact.mark, artifact.created) {
+            // An unstamped call may carry an earlier one's marker along, as in sending a draft.
+            (Mark::Other, _) if self.marker == Marker::Unstamped => {
+                Err(Ruling::inconclusive(format!("{id} bears only an earlier call's marker")))
+            }
             (Mark::Other, _) => Err(Ruling::failed(format!("{id} bears another call's marker"))),
             (_, Time::Provider(time) | Time::Settable(time)) if !self.window.contains(&time) => {
                 Err(match is_secretly_ours {
@@ -175,7 +179,7 @@ impl Creation {
                     )),
                 })
             }
-            (Mark::Ours, Time::Provider(_) | Time::Settable(_)) => Ok(Confidence::Exact),
+            (Mark::Ours, Time::Provider(_)) => Ok(Confidence::Exact),
             (Mark::Ours, Time::NotKept) if is_secretly_ours => Ok(Confidence::Exact),
             (Mark::None, Time::Provider(_)) => Ok(Confidence::Bounded),
             (Mark::Ours, _) => Err(Ruling::inconclusive(format!(
@@ -241,8 +245,8 @@ mod tests {
             };
             let is_searched = matches!(listing, Listing::NotOffered | Listing::Complete { has_named: true })
                 || (named.is_none() && !matches!(listing, Listing::Partial(_)));
-            let is_timely = matches!(created, Time::Provider(5) | Time::Settable(5))
-                || (created == Time::NotKept && marker == Marker::Secret);
+            let is_timely =
+                created == Time::Provider(5) || (created == Time::NotKept && marker == Marker::Secret);
             let is_exact = mark == Mark::Ours && named != Some("missing") && is_timely && is_searched;
             let is_bounded =
                 mark == Mark::None && named == Some("a") && created == Time::Provider(5) && accepts_bounded;

@@ -139,7 +139,10 @@ impl<'a> Asker<'a> {
                     && self.access.is_empty()
                     && self.caller.config.credentials.at(&fetch.endpoint).is_none() =>
             {
-                format!("a credential is missing: add a [credential] section for {}", fetch.endpoint.host)
+                format!(
+                    "a credential is missing: add a [credential] section for {}:{}",
+                    fetch.endpoint.host, fetch.endpoint.port
+                )
             }
             _ => return None,
         };

@@ -85,7 +85,7 @@ impl ApiPlan {
 }
 
 impl State {
-    /// Only a state that may have to be put back needs its `content`.
+    /// Only a state that may have to be put back or shown needs its `content`.
     pub(crate) async fn save(vault: Vault, artifact: Option<Artifact>, content: bool) -> Result<Self> {
         let Some(artifact) = artifact else { return Ok(Self::Absent) };
         crate::blocking(move || {

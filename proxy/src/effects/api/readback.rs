@@ -154,9 +154,11 @@ async fn attempt(
     let asker = Asker::new(gateway, caller, job.call, &plan, access);
     let (call, is_first) = (job.call, job.state == JobState::Pending);
     let is_superseded = !is_first && gateway.store.run(move |store| store.is_superseded(call)).await?;
-    // What was witnessed once cannot be witnessed again after the next write.
-    let stands =
-        !is_first && (asker.obstacle().is_some() || (is_superseded && plan.inquiry.action != Action::Create));
+    // After the next write, all that can still be shown is that a creation which passed is still there.
+    let has_passed =
+        plan.inquiry.action == Action::Create && plan.verdict.as_deref() == Some(Verdict::Pass.as_str());
+    let stands = !is_first
+        && (asker.obstacle().is_some() || plan.inquiry.is_read_once || (is_superseded && !has_passed));
     let mut evidence = None;
     job.due_at = None;
     if !stands {
@@ -224,16 +226,17 @@ async fn look(
         .observe(before.as_ref().map(Option::as_ref))
         .await
         .unwrap_or_else(|trouble| (trouble.into(), None));
-    // A creation is only ever undone if the artifact is known to be this call's own.
+    // Undo may replace only what is known to be this call's own work.
     let is_known = match inquiry.action {
         Action::Create => evidence.is_attributed() && plan.repeats.is_none(),
-        _ => !matches!(evidence, Evidence::Unavailable { .. }),
+        _ => !matches!(evidence, Evidence::Unavailable { .. }) && !evidence.is_contradicted(),
     };
     if let (true, None, Some(artifact)) = (evidence.is_attributed(), &plan.inquiry.id, &artifact) {
         plan.inquiry.id = reader.id_of(&artifact.state);
     }
     if job.is_reversible && is_known && (plan.after.is_none() || job.state == JobState::Pending) {
-        plan.after = State::save(vault, artifact, false).await.ok();
+        let is_small = artifact.as_ref().is_some_and(|artifact| artifact.body.len() <= MAX_SHOWN);
+        plan.after = State::save(vault, artifact, is_small).await.ok();
     }
     let rechecks = recipe
         .resources
@@ -261,3 +264,5 @@ fn next_look(ruling: &Ruling, seen: &Seen, attempts: u32, age: i64) -> Option<i6
 const PATIENCE: i64 = 5000;
 const HOUR: i64 = 3_600_000;
 const AT_ONCE: usize = 16;
+/// Content up to this size is kept after a write too, so that an undo's preview can show it.
+const MAX_SHOWN: usize = 64 << 10;

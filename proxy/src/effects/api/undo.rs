@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
+
 use veda_checkpoint::Vault;
 use veda_verifiers::{Action, Artifact, Reader};
 
@@ -14,27 +14,18 @@ use crate::gateway::Gateway;
 
 pub(in crate::effects) fn preview(gateway: &Gateway, plan: &ApiPlan) -> Result<Vec<Step>> {
     let (before, after) = states(&gateway.vault(), plan, true)?;
-    let text = |artifact: &Option<Artifact>| {
-        let recipe = gateway
-            .config
-            .load()
-            .recipes
-            .catalog
-            .recipes
-            .iter()
-            .find(|recipe| recipe.name == plan.inquiry.recipe)
-            .cloned();
-        let resource = recipe.and_then(|recipe| recipe.resources.get(&plan.inquiry.resource).cloned());
-        let substance = artifact.as_ref().map(|artifact| {
-            resource.map_or_else(|| artifact.state.clone(), |resource| resource.substance(artifact))
-        });
-        substance
-            .as_ref()
-            .map(crate::redact::value)
-            .map(|state: Value| format!("{state:#}\n"))
+    let config = gateway.config.load();
+    let recipe = config.recipes.catalog.recipes.iter().find(|recipe| recipe.name == plan.inquiry.recipe);
+    let resource = recipe.and_then(|recipe| recipe.resources.get(&plan.inquiry.resource));
+    let [now, then] = [&after, &before].map(|artifact| {
+        let described = resource.zip(artifact.as_ref());
+        described
+            .map(|(resource, artifact)| resource.describe(artifact, crate::redact::value))
             .unwrap_or_default()
-    };
-    let diff = similar::TextDiff::from_lines(&text(&after), &text(&before)).unified_diff().to_string();
+    });
+    let mut differ = similar::TextDiff::configure();
+    let diff =
+        differ.timeout(std::time::Duration::from_secs(2)).diff_lines(&now, &then).unified_diff().to_string();
     let path = format!("{} {}", plan.inquiry.resource, plan.inquiry.id.as_deref().unwrap_or("?"));
     Ok(vec![Step { action: if before.is_some() { "restore" } else { "remove" }, path, diff: Some(diff) }])
 }
@@ -103,7 +94,7 @@ fn states(vault: &Vault, plan: &ApiPlan, may_guess: bool) -> Result<(Option<Arti
     );
     ensure!(
         plan.after.is_some() || may_guess,
-        "what this call did could not be read back; `--force` restores what was there before it"
+        "what is there is not known to be this call's work; `--force` restores what was there before it"
     );
     let load = |state: Option<State>| state.map_or(Ok(None), |state| state.load(vault));
     Ok((load(plan.before)?, load(plan.after)?))

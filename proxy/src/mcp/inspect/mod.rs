@@ -166,7 +166,9 @@ impl Inspection {
     pub(super) fn describe(&mut self, intake: &mut Intake) -> Result<(), Refusal> {
         intake.pinned_as = Some(Arc::clone(&self.server.pinned_as));
         match &mut self.request {
-            Some(Ok(message)) => message.describe(intake, self.server.name.as_ref())?,
+            Some(Ok(message)) => message
+                .describe(intake, self.server.name.as_ref())
+                .map(|()| crate::shell::describe_tool(intake))?,
             Some(Err(rejection)) => return Err(rejection.refusal.clone()),
             None => {}
         }

@@ -1,0 +1,98 @@
+//! Keeps a program from veda's own state and, under `veda run`, from every way out but the proxy.
+//!
+//! veda starts itself again to do this, because namespaces can only be entered by a process with one
+//! thread. This is not a container: the program still has the user's files and the user's rights.
+
+#[cfg(target_os = "linux")]
+mod channel;
+#[cfg(target_os = "linux")]
+mod enter;
+#[cfg(target_os = "linux")]
+mod filters;
+#[cfg(target_os = "linux")]
+mod init;
+#[cfg(target_os = "linux")]
+mod mounts;
+#[cfg(not(target_os = "linux"))]
+mod unsupported;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) use self::unsupported::{Channel, main, restrict};
+#[cfg(target_os = "linux")]
+pub(crate) use self::{channel::Channel, enter::main, filters::restrict};
+use crate::clients;
+use crate::config::Location;
+use crate::gateway::Gateway;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    hidden: Vec<PathBuf>,
+    read_only: Vec<PathBuf>,
+    /// Absent for a wrapped server, which keeps the network and runs unshielded where it must.
+    pub(crate) isolation: Option<Isolation>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Isolation {
+    /// Where the run waits for the sandbox to report.
+    pub(crate) channel: PathBuf,
+    /// The run's socket for wrappers.
+    pub(crate) relay: PathBuf,
+    /// The ports that lead out: the proxy's, then each `--allow-port`.
+    pub(crate) exits: Vec<u16>,
+}
+
+impl Spec {
+    pub(crate) fn shielding(gateway: &Gateway) -> Self {
+        let config = gateway.config.load();
+        // Made now if need be, or the program could make it and so choose the next run's policy.
+        let own_folder = Location::default_path()
+            .ok()
+            .and_then(|path| Some(path.parent()?.to_owned()))
+            .filter(|folder| std::fs::create_dir_all(folder).is_ok());
+        // Claude Code keeps its working state in the same file as its servers, and cannot run without writing it.
+        let clients = clients::files(None)
+            .into_iter()
+            .map(|file| file.path)
+            .filter(|path| !path.ends_with(".claude.json"));
+        let real =
+            |paths: Vec<PathBuf>| paths.into_iter().filter_map(|path| path.canonicalize().ok()).collect();
+        Self {
+            hidden: real([vec![gateway.home.path().to_owned()], config.secret_files.clone()].concat()),
+            read_only: real(
+                own_folder
+                    .into_iter()
+                    .chain(config.protected.clone())
+                    .chain(clients)
+                    .chain(std::env::current_exe())
+                    .collect(),
+            ),
+            isolation: None,
+        }
+    }
+
+    pub(crate) fn isolating(self, isolation: Isolation) -> Self {
+        Self { isolation: Some(isolation), ..self }
+    }
+}
+
+/// What a command under Landlock may touch.
+pub(crate) enum Reach<'a> {
+    /// The workspace and the system's programs, and no network.
+    Read { workspace: &'a Path, except: &'a [PathBuf] },
+    /// It reads what the user can, and writes in the workspace and the temporary folder.
+    Write { workspace: &'a Path },
+}
+
+/// Which of the sandbox's two processes this is.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum Stage {
+    Enter,
+    Init,
+}
+
+pub(crate) const COMMAND: &str = "internal-sandbox";
