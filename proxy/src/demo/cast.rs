@@ -38,7 +38,9 @@ impl Agent {
 }
 
 pub(super) async fn notes_api(connection: TcpStream) {
-    let service = service_fn(async |_| Ok::<_, Infallible>(http::Response::new(String::from("three notes"))));
+    let service = service_fn(|_| {
+        std::future::ready(Ok::<_, Infallible>(http::Response::new(String::from("three notes"))))
+    });
     let _ =
         hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(connection), service).await;
 }

@@ -16,5 +16,6 @@ mod message;
 pub(crate) mod parent;
 pub(crate) mod relay;
 mod reply;
+mod sessionless;
 mod sessions;
 mod tools;

@@ -22,6 +22,7 @@ use super::lines::{Line, Link};
 use super::message::{self, INVALID_REQUEST, IdKey, Message};
 use super::relay::{Relay, Whereabouts};
 use super::reply::ServerMessage;
+use super::sessionless;
 use crate::gateway::Gateway;
 use crate::http::{Download, Request, Response, Upload, problem};
 use crate::launch::Launch;
@@ -102,7 +103,7 @@ impl Sessions {
                 )
             }
             (Some(Ok(message)), None | Some(None)) if is_sessionless || message.revision().is_some() => {
-                if let Some(response) = check_sessionless(&parts.headers, &message) {
+                if let Some(response) = sessionless::check(&parts.headers, &message) {
                     return Ok(response);
                 }
                 let shared = lock(&self.open).get(&(Arc::clone(&caller.agent), String::new())).cloned();
@@ -448,40 +449,6 @@ impl Drop for Exchange {
             runtime.spawn(async move { drop(session.pass(notice.to_string().into()).await) });
         }
     }
-}
-
-/// What the transport itself must refuse. It must not reach the shared process, which may take a
-/// request without a revision for the start of a session.
-fn check_sessionless(headers: &http::HeaderMap, message: &Message) -> Option<Response> {
-    let is_stated =
-        message.revision().is_some() && message.meta("io.modelcontextprotocol/clientCapabilities").is_some();
-    let is_repeated = headers.get(REVISION).map(HeaderValue::as_bytes)
-        == message.revision().map(str::as_bytes)
-        && headers.contains_key("mcp-method")
-        && (message.subject().is_none() || headers.contains_key("mcp-name"));
-    let faults = [
-        (
-            message.is("initialize"),
-            StatusCode::NOT_FOUND,
-            message::METHOD_NOT_FOUND,
-            "this revision has no `initialize`",
-        ),
-        (
-            !is_stated,
-            StatusCode::BAD_REQUEST,
-            message::INVALID_PARAMS,
-            "`params._meta` needs the protocol version and the client's capabilities",
-        ),
-        (
-            !is_repeated,
-            StatusCode::BAD_REQUEST,
-            message::HEADER_MISMATCH,
-            "MCP-Protocol-Version, Mcp-Method and Mcp-Name must repeat the body",
-        ),
-    ];
-    let (id, (_, status, code, text)) =
-        message.id.as_ref().zip(faults.into_iter().find(|(applies, ..)| *applies))?;
-    Some(problem::with_body(status, JSON, message::error(id, code, text, Value::Null)))
 }
 
 fn replace(line: &[u8], values: &[(&[&str], Option<&Value>)]) -> Bytes {
