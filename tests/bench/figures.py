@@ -27,6 +27,20 @@ def added_p50(at_most: float | None = None, *, plus_fdatasync: bool = False) -> 
     return conclude
 
 
+def ratio(
+    name: str, field: str, *, to: str | None = None, at_most: float | None = None
+) -> Conclusion:
+    """The subject's `field` over the baseline's, or over the baseline's field `to`."""
+
+    def conclude(subject: Sample, baseline: Sample, _: Testbed) -> Figure:
+        value = known(getattr(subject, field)) / known(getattr(baseline, to or field))
+        if at_most is None:
+            return Figure(name, value)
+        return Figure(name, value, f"at most {at_most:.2f}", value <= at_most)
+
+    return conclude
+
+
 def fdatasync(_subject: Sample, _baseline: Sample, bed: Testbed) -> Figure:
     return Figure("one fdatasync, µs", bed.fdatasync_us)
 

@@ -1,4 +1,4 @@
-"""Measures veda against nginx on loopback, in interleaved rounds, and prints the medians.
+"""Measures veda against nginx, cp and git, in interleaved rounds, and prints the medians.
 
 The proxy runs on core 0; the upstream and the load generator share core 1. Scratch files go to
 TMPDIR (default /var/tmp), which must be on a disk. Exits 1 if a row fails; a missed target is
@@ -19,8 +19,9 @@ from results import Result, Sample, medians
 from rows import ROWS, Row
 from testbed import Testbed, open_testbed
 
-# How much longer than its load a contestant's turn may take: start-up, 5 GB, the ledger check.
-SLACK_SECONDS = 120
+# How much longer than its load a contestant's turn may take: start-up, 5 GB, 100,000 files.
+SLACK_SECONDS = 300
+ROUNDS = 3
 
 
 def positive(text: str) -> int:
@@ -33,14 +34,20 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tests/bench/run",
         description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {row.name:15}{row.about}" for row in ROWS),
+        epilog="rows:\n" + "\n".join(f"  {row.name:17}{row.about}" for row in ROWS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("--veda", type=Path, metavar="PATH", help="the binary (default: build the release one)")
-    add("--seconds", type=positive, default=5, metavar="N", help="default 5; 1 shrinks transfers")
-    add("--rounds", type=positive, default=3, metavar="N", help="default 3")
+    add(
+        "--seconds",
+        type=positive,
+        default=5,
+        metavar="N",
+        help="default 5; 1 shrinks the large work",
+    )
+    add("--rounds", type=positive, metavar="N", help=f"default {ROUNDS}; 1 for long rows")
     add("--json", type=Path, metavar="FILE", help="also write the results, with every round")
     add("rows", nargs="*", metavar="ROW", help="a row, or `rules` for rules-*; default: all")
     arguments = parser.parse_intermixed_args()
@@ -78,8 +85,10 @@ def measure(row: Row, bed: Testbed, rounds: int) -> Result:
                 return result
     result.rounds = samples
     result.medians = {label: medians(taken) for label, taken in samples.items()}
-    subject, baseline = result.medians.values()
+    subject, baseline, *others = result.medians.values()
     result.figures = [figure(subject, baseline, bed) for figure in row.figures]
+    for other in others:
+        result.figures += [figure(subject, other, bed) for figure in row.further_figures]
     return result
 
 
@@ -90,11 +99,13 @@ def main() -> int:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     results = []
     with open_testbed(arguments.veda.resolve(), arguments.seconds) as bed:
-        setting = report.setting(bed, arguments.rounds)
+        rounds = arguments.rounds or ROUNDS
+        setting = report.setting(bed, rounds)
         print(report.heading(setting), flush=True)
         for row in select(arguments.rows):
-            results.append(measure(row, bed, arguments.rounds))
-            print(report.block(results[-1]), flush=True)
+            results.append(measure(row, bed, arguments.rounds or row.rounds or ROUNDS))
+            bed.clear_row_scratch()
+            print(report.block(results[-1], rounds), flush=True)
     if arguments.json:
         document = {"setting": setting, "rows": [asdict(result) for result in results]}
         arguments.json.write_text(json.dumps(document, indent=2) + "\n")

@@ -15,6 +15,11 @@ COLUMNS = {
     "p99_us": "p99 µs",
     "peak_mib": "peak MiB",
     "ready_ms": "ready ms",
+    "drain_ms": "drain ms",
+    "first_ms": "first ms",
+    "again_ms": "again ms",
+    "status_ms": "status ms",
+    "undo_ms": "undo ms",
 }
 
 
@@ -27,21 +32,25 @@ def setting(bed: Testbed, rounds: int) -> dict[str, str | int]:
         "rounds": rounds,
         "seconds": bed.seconds,
         "transfer_bytes": bed.transfer_bytes,
+        "scale_percent": bed.scaled(100),
     }
 
 
 def heading(setting: dict[str, str | int]) -> str:
     return (
         "{veda} and {nginx} on {cpu}\n"
-        "Medians of {rounds} x {seconds} s; transfers of {transfer_bytes:,} bytes\n"
+        "Medians of {rounds} x {seconds} s; transfers of {transfer_bytes:,} bytes; "
+        "trees and bursts at {scale_percent}% of their stated size\n"
     ).format_map(setting)
 
 
-def block(result: Result) -> str:
+def block(result: Result, usual_rounds: int) -> str:
     if result.failure:
         lines = f"FAILED: {result.failure}".strip().splitlines()
     else:
         lines = [*table(result.medians), *map(verdict, result.figures)]
+        if (rounds := min(map(len, result.rounds.values()))) != usual_rounds:
+            lines.append(f"rounds: {rounds}")
     return f"{result.name}: {result.about}\n" + "".join(f"  {line}\n" for line in lines)
 
 

@@ -16,6 +16,13 @@ class Sample:
     p99_us: float | None = None
     peak_mib: float | None = None
     ready_ms: float | None = None
+    # From the last answer to the last verdict.
+    drain_ms: float | None = None
+    # Saving a tree, saving it after a few changes, finding those changes, and taking a run back.
+    first_ms: float | None = None
+    again_ms: float | None = None
+    status_ms: float | None = None
+    undo_ms: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What every row shares: a scratch folder on disk, certificates and the upstream servers."""
 
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -29,6 +30,18 @@ class Testbed:
     @property
     def transfer_bytes(self) -> int:
         return 5_000_000_000 if self.seconds >= 2 else 200_000_000
+
+    def scaled(self, size: int) -> int:
+        """A tenth, in a trial run."""
+        return size if self.seconds >= 2 else size // 10
+
+    @property
+    def row_scratch(self) -> Path:
+        """For what the turns of one row share."""
+        return self.scratch / "row"
+
+    def clear_row_scratch(self) -> None:
+        shutil.rmtree(self.row_scratch, ignore_errors=True)
 
     @property
     def ca(self) -> Path:
