@@ -9,7 +9,9 @@ use sqlparser::ast::{
     visit_expressions,
 };
 use sqlparser::dialect::{Dialect, MySqlDialect, PostgreSqlDialect, SQLiteDialect};
+use sqlparser::keywords::Keyword;
 use sqlparser::parser::Parser;
+use sqlparser::tokenizer::{Token, Tokenizer};
 
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct Analysis {
@@ -24,13 +26,14 @@ pub(crate) struct Analysis {
 /// Databases disagree on quotes and comments, so the text is read as each would, and all readings count.
 pub(crate) fn analyse(sql: &str) -> Analysis {
     let dialects: [&dyn Dialect; 3] = [&PostgreSqlDialect {}, &MySqlDialect {}, &SQLiteDialect {}];
-    // Long chains of operators make a tree too deep to walk.
-    let is_parsable =
-        sql.len() <= 1 << 20 && !sql.contains("/*!") && !sql.contains("/*M!") && depth_bound(sql) <= 2000;
+    let is_parsable = sql.len() <= 1 << 20 && !sql.contains("/*!") && !sql.contains("/*M!");
     let readings: Vec<_> = dialects
         .into_iter()
         .filter(|_| is_parsable)
-        .filter_map(|dialect| Parser::parse_sql(dialect, sql).ok())
+        .filter_map(|dialect| Some((dialect, Tokenizer::new(dialect, sql).tokenize().ok()?)))
+        // Long chains of operators make a tree too deep to walk.
+        .filter(|(_, tokens)| tokens.iter().filter(|token| may_nest(token)).count() <= 2000)
+        .filter_map(|(dialect, tokens)| Parser::new(dialect).with_tokens(tokens).parse_statements().ok())
         .collect();
     let mut analysis = Analysis { read_only: true, ..Analysis::default() };
     for statements in &readings {
@@ -45,15 +48,15 @@ pub(crate) fn analyse(sql: &str) -> Analysis {
     analysis
 }
 
-/// The most tokens that any one item of a list has, which no chain of operators can exceed.
-fn depth_bound(sql: &str) -> usize {
-    let operators = |text: &str| text.matches(|letter| "+-*/|&<>=%^:[~".contains(letter)).count();
-    let words = sql.split(|letter: char| !letter.is_alphabetic()).filter(|word| {
-        ["and", "or", "union", "except", "intersect", "is", "in", "like", "at"]
-            .iter()
-            .any(|known| word.eq_ignore_ascii_case(known))
-    });
-    words.count() + sql.split('\'').step_by(2).map(operators).sum::<usize>().max(operators(sql) / 8)
+/// Anything but a name, a value or a list's punctuation could add a level to the tree.
+fn may_nest(token: &Token) -> bool {
+    use Keyword::{DEFAULT, FALSE, NULL, NoKeyword, TRUE};
+    match token {
+        Token::Word(word) => ![NoKeyword, NULL, TRUE, FALSE, DEFAULT].contains(&word.keyword),
+        Token::Whitespace(_) | Token::Comma | Token::LParen | Token::RParen => false,
+        Token::Number(..) | Token::SingleQuotedString(_) | Token::Placeholder(_) => false,
+        _ => true,
+    }
 }
 
 impl Visitor for Analysis {

@@ -14,7 +14,11 @@ use veda_ledger::Layout;
 use crate::environment::usage;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Home(PathBuf);
+pub(crate) struct Home {
+    real: PathBuf,
+    /// With any links not yet followed.
+    pub(crate) as_named: PathBuf,
+}
 
 impl Home {
     pub(crate) fn default_path() -> Result<PathBuf> {
@@ -32,26 +36,26 @@ impl Home {
             if mode & 0o077 != 0 && mode & 0o1000 == 0 {
                 let _ = fs::set_permissions(path, Permissions::from_mode(0o700));
             }
-            path.canonicalize()
+            Ok(Self { real: path.canonicalize()?, as_named: std::path::absolute(path)? })
         };
-        prepare().map(Self).map_err(|error| usage!("cannot use {} as VEDA_HOME: {error}", path.display()))
+        prepare().map_err(|error: io::Error| usage!("cannot use {} as VEDA_HOME: {error}", path.display()))
     }
 
     pub(crate) fn path(&self) -> &Path {
-        &self.0
+        &self.real
     }
 
     pub(crate) fn join(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        self.real.join(name)
     }
 
     pub(crate) fn ledger(&self) -> Layout {
-        Layout::new(&self.0)
+        Layout::new(&self.real)
     }
 
     /// Held while keys are made and the store is migrated. Released on drop.
     pub(crate) fn lock(&self) -> io::Result<File> {
-        let folder = File::open(&self.0)?;
+        let folder = File::open(&self.real)?;
         folder.lock().map(|()| folder)
     }
 

@@ -131,6 +131,9 @@ static TOKEN_SHAPES: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
         r"(?-u:\b)eyJ[0-9A-Za-z_-]{8,}\.[0-9A-Za-z_-]{8,}\.[0-9A-Za-z_-]*",
         r"(?-u:\b)[Bb]earer [0-9A-Za-z._~+/=-]{16,}",
         r"-----BEGIN [A-Z ]*PRIVATE KEY-----[0-9A-Za-z+/=\r\n ]*",
+        // A password in a URL, and a secret that a command line assigns.
+        r"://[0-9A-Za-z._%-]*:[!-.0-?A-~]+@",
+        r"(?:PASSWORD|PASSWD|SECRET|TOKEN|_KEY)=[!-~]+",
         // Paths that are themselves the credential: Telegram bots, and Slack and Discord webhooks.
         r"(?-u:\b)bot[0-9]{6,}:[0-9A-Za-z_-]{30,}",
         r"services/T[0-9A-Z]{6,}/B[0-9A-Z]{6,}/[0-9A-Za-z]{16,}",
@@ -160,6 +163,12 @@ mod tests {
             kept,
             json!({"card[cvc]": MARK, "X-Api-Key": MARK, "max_tokens": 5, "note": ["use [redacted] here"]})
         );
+    }
+
+    #[test]
+    fn a_command_line_loses_its_passwords() {
+        let kept = text("PGPASSWORD=hunter2 psql postgres://bob:pw1@db/x http://host:80/a@b");
+        assert_eq!(kept, "PG[redacted] psql postgres[redacted]db/x http://host:80/a@b");
     }
 
     #[test]

@@ -155,7 +155,11 @@ impl From<Denial> for Refusal {
 /// A duplicate key is ambiguous; anything else that is not JSON is invalid.
 impl From<serde_json::Error> for Refusal {
     fn from(error: serde_json::Error) -> Self {
-        let code = if error.is_data() { Code::RequestAmbiguous } else { Code::RequestInvalid };
+        let code = match error.is_data() {
+            true if veda_handoff::json::is_too_large(&error) => Code::BodyTooLarge,
+            true => Code::RequestAmbiguous,
+            false => Code::RequestInvalid,
+        };
         code.because(format!("the JSON cannot be read: {error}"))
     }
 }

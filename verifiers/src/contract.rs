@@ -68,6 +68,19 @@ impl Contract {
         toml::from_str(&only_toml(markdown))
     }
 
+    /// Where a check stands outside the `toml` blocks, and so would silently not be made.
+    pub fn stray_check(markdown: &str) -> Option<Range<usize>> {
+        let kept = only_toml(markdown);
+        let starts_a_line = |start: usize| {
+            let line = markdown.get(..start).and_then(|text| text.rsplit(['\n', '\r']).next());
+            line.is_some_and(|line| line.chars().all(|letter| letter.is_whitespace() || letter == '>'))
+        };
+        let mut found = markdown.match_indices("[[check]]").map(|(start, text)| start..start + text.len());
+        found.find(|range| {
+            starts_a_line(range.start) && kept.get(range.clone()) != markdown.get(range.clone())
+        })
+    }
+
     /// The first check that makes no sense, and why.
     pub fn flaw(&self) -> Option<(Range<usize>, &'static str)> {
         if self.checks.is_empty() {
@@ -128,7 +141,7 @@ fn only_toml(markdown: &str) -> String {
         match event {
             Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(info))) => {
                 is_toml = info
-                    .split([' ', ','])
+                    .split(|letter: char| !letter.is_alphanumeric())
                     .next()
                     .is_some_and(|language| language.eq_ignore_ascii_case("toml"))
             }
@@ -222,6 +235,16 @@ impl CheckEvidence {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_check_is_silently_left_out() {
+        let fenced = |tag| format!("Prose on `[[check]]`.\n```{tag}\n[[check]]\nname = 'a'\n```\n");
+        for (tag, is_stray) in
+            [("toml\ttitle", false), ("toml\u{a0}", false), ("toml:x", false), ("", true), ("ini", true)]
+        {
+            assert_eq!(Contract::stray_check(&fenced(tag)).is_some(), is_stray, "{tag}");
+        }
+    }
 
     #[test]
     fn only_toml_blocks_count_however_the_file_was_saved() {

@@ -4,6 +4,7 @@ mod programs;
 mod sensitive;
 
 use std::io::Cursor;
+use std::sync::LazyLock;
 
 use brush_parser::ast::{
     self, AndOr, CommandPrefixOrSuffixItem as Item, IoFileRedirectKind as Kind,
@@ -11,9 +12,10 @@ use brush_parser::ast::{
 };
 use brush_parser::word::{TildeExpr, WordPiece, WordPieceWithSource};
 use brush_parser::{Parser, ParserOptions};
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-pub use self::programs::{is_read_only, path_operands, program_name, reads_whole_folders};
+pub use self::programs::{is_read_only, may_search_here, path_operands, program_name, reads_whole_folders};
 pub use self::sensitive::is_sensitive;
 
 /// Pipelines, in order. Every word is known, but for what its glob will match.
@@ -70,6 +72,16 @@ pub enum Liberty {
     Traversal,
 }
 
+impl Liberty {
+    pub fn lifts(self) -> Hazard {
+        match self {
+            Self::Chaining => Hazard::Chaining,
+            Self::Redirection => Hazard::Redirection,
+            Self::Traversal => Hazard::Traversal,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Objection(pub Hazard, pub String);
 
@@ -81,6 +93,17 @@ impl Script {
     /// Fails on whatever cannot be known without running it. Chaining and redirection are left to the rules.
     pub fn parse(line: &str) -> Result<Self, Objection> {
         check_size(line)?;
+        // The parser unwraps the numbers of descriptors and of `~N`.
+        static HUGE: LazyLock<Option<Regex>> =
+            LazyLock::new(|| Regex::new("[0-9]{10}[<>]|~[+-]?[0-9]{10}").ok());
+        if HUGE.as_ref().is_none_or(|huge| huge.is_match(&line.replace("\\\n", ""))) {
+            return object(Hazard::Unsupported, "a number in it is too large for a descriptor or a folder");
+        }
+        std::panic::catch_unwind(|| Self::parse_bounded(line))
+            .unwrap_or_else(|_| object(Hazard::Unsupported, "it cannot be parsed"))
+    }
+
+    fn parse_bounded(line: &str) -> Result<Self, Objection> {
         let program = Parser::new(Cursor::new(line), &ParserOptions::default()).parse_program();
         let program = program
             .map_err(|error| Objection(Hazard::Unsupported, format!("it cannot be parsed: {error}")))?;
@@ -151,6 +174,7 @@ fn check_size(line: &str) -> Result<(), Objection> {
         || line.contains('\0')
         || line.chars().scan(0, step).any(|depth| depth > 6)
         || keywords.count() > 24
+        || (line.contains("[[") && line.matches(['!', '&', '|']).count() > 48)
         || line.matches("$(").count() + line.matches("${").count() > 6
     {
         let hazard = if line.contains("$(") || line.contains("${") {
@@ -240,7 +264,11 @@ fn word(parsed: &ast::Word) -> Result<Word, Objection> {
             .map_err(|error| Objection(Hazard::Unsupported, format!("a word cannot be parsed: {error}")))?,
         false,
     )?;
-    let Spelling { text, pattern, bare } = spelling;
+    let Spelling { text, pattern, bare, live } = spelling;
+    // What the parser took for text, a shell may still expand.
+    if ["${", "$(", "$["].iter().any(|opening| live.contains(opening)) {
+        return object(Hazard::Substitution, "it expands a variable or a sum; write the value itself");
+    }
     if bare
         .split_once('{')
         .and_then(|(_, rest)| rest.rsplit_once('}'))
@@ -249,8 +277,7 @@ fn word(parsed: &ast::Word) -> Result<Word, Objection> {
         return object(Hazard::Substitution, "it uses brace expansion");
     }
     if bare.contains(['(', '$']) && bare.trim_end_matches('$').contains(['(', '$'])
-        || bare.contains("[^")
-        || bare.contains("[:")
+        || ["[^", "[:", "[=", "[."].iter().any(|opening| bare.contains(opening))
         || bare.starts_with('=') && text.len() > 2
     {
         return object(Hazard::Substitution, "shells differ on what this word stands for; quote it");
@@ -267,11 +294,14 @@ struct Spelling {
     pattern: String,
     /// Only the characters that are not quoted.
     bare: String,
+    /// Only those that are bare or in double quotes.
+    live: String,
 }
 
 impl Spelling {
     fn add(&mut self, pieces: &[WordPieceWithSource], is_quoted: bool) -> Result<(), Objection> {
         for WordPieceWithSource { piece, .. } in pieces {
+            self.live.push_str(if let WordPiece::Text(text) = piece { text } else { "_" });
             match piece {
                 WordPiece::Text(text) => self.push(text, is_quoted),
                 WordPiece::SingleQuotedText(text) => self.push(text, true),
@@ -359,6 +389,10 @@ mod tests {
                     "/bin/c?t a",
                     "cat @(a)",
                     "cat <<< $(x)",
+                    "echo \"${A~~}\"",
+                    "echo \"${ x; }\"",
+                    "cat .en[[=v=]]",
+                    "cat .en[[.v.]]",
                 ][..],
             ),
             (
@@ -372,7 +406,10 @@ mod tests {
             ),
             (Chaining, &["ls &", "(ls)", "{ ls; }", "for a in b; do ls; done"]),
             (Redirection, &["> f", "cat <> f", "ls 3> f", "ls >& f", "cat <<E\nx\nE"]),
-            (Unsupported, &["", "cat 'a", "ls |", "! ls"]),
+            (
+                Unsupported,
+                &["", "cat 'a", "ls |", "! ls", "ls 99999999999>/dev/null", "ls ~99999999999999999999999"],
+            ),
         ];
         for (hazard, line) in
             lines.into_iter().flat_map(|(hazard, lines)| lines.iter().map(move |line| (hazard, line)))
@@ -383,7 +420,7 @@ mod tests {
 
     #[test]
     fn deep_nesting_is_refused_before_it_is_parsed() {
-        for opening in ["$(", "(", "{ ", "if ", "\"$(echo ')' "] {
+        for opening in ["$(", "(", "{ ", "if ", "[[ ! ! ", "\"$(echo ')' "] {
             assert!(Script::parse(&opening.repeat(2000)).is_err());
         }
     }

@@ -52,6 +52,23 @@ pub fn reads_whole_folders(words: &[&str]) -> bool {
     }
 }
 
+/// Whether what look like a search's folders might be the values of its options, so that it searches `.`.
+pub fn may_search_here(words: &[&str]) -> bool {
+    let Some((program, arguments)) = words.split_first() else { return false };
+    let flags = match program_name(program) {
+        "diff" => return false,
+        "rg" => "inlvwxcoqsFHISNuUa",
+        _ => "rRinlLvwxcoqsFEPHhIa",
+    };
+    let may_take_a_value = |word: &&str| match word.strip_prefix("--") {
+        Some(long) => !long.is_empty() && !long.contains('=') && long != "recursive",
+        None => {
+            word.strip_prefix('-').is_some_and(|letters| letters.contains(|letter| !flags.contains(letter)))
+        }
+    };
+    arguments.iter().any(may_take_a_value)
+}
+
 /// Every text among the arguments that a program might open, also where it is attached to an option.
 pub fn path_operands<'a>(words: &[&'a str]) -> Vec<&'a str> {
     let Some((program, arguments)) = words.split_first() else { return Vec::new() };
@@ -63,7 +80,7 @@ pub fn path_operands<'a>(words: &[&'a str]) -> Vec<&'a str> {
     let has_pattern = matches!(name, "grep" | "egrep" | "fgrep" | "rg")
         && !has_option(arguments, "ef", &["regexp", "file", "files", "exclude-from", "ignore-file"]);
     let mut paths: Vec<_> = operands(arguments).into_iter().skip(has_pattern.into()).collect();
-    for option in arguments.iter().take_while(|word| **word != "--").filter(|word| word.starts_with('-')) {
+    for option in arguments.iter().filter(|word| word.starts_with('-')) {
         match option.split_once('=').filter(|_| option.starts_with("--")) {
             Some((name, _))
                 if [

@@ -40,7 +40,9 @@ impl Change<'_> {
         let is_spare = is_new && objects.is_some_and(|objects| before.get(objects).is_some());
         let shelters = !matches!(self.before, Some(Node::Folder { .. }))
             && after.under(self.path).any(|(_, node)| *node == Node::LeftOut);
-        before.covers(self.path) && after.covers(self.path) && !is_spare && !shelters
+        // What was saved comes back even if a pipe, or something unreadable, now stands in its place.
+        let is_displaced = !is_new && self.after == Some(&Node::LeftOut);
+        before.covers(self.path) && (is_displaced || (after.covers(self.path) && !is_spare && !shelters))
     }
     /// A unified diff of what undoing this change would do to a text file. There is none for binary
     /// or large files, or where a version is neither saved nor still on the disk.

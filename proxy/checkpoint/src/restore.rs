@@ -64,6 +64,9 @@ impl Vault {
     /// replaced in one step, and everything is synced on return.
     pub fn restore(&self, before: &Snapshot, after: &Snapshot, now: &Snapshot) -> Result<(), Error> {
         now.permits_undo(before, after)?;
+        if let Some((after, now)) = reopen(before, after)? {
+            return self.restore(before, &after, &now);
+        }
         let mut steps = changes(before, after);
         steps.retain(|step| now.get(step.path) != step.before);
         if steps.is_empty() {
@@ -157,6 +160,32 @@ impl Vault {
         }
         anchor.dir.rename(&draft, &anchor.dir, name).map_err(at(path))
     }
+}
+
+/// Opens the folders that were left unreadable. Gives `after` with what they turn out to hold, and a fresh snapshot.
+fn reopen(before: &Snapshot, after: &Snapshot) -> Result<Option<(Snapshot, Snapshot)>, Error> {
+    let mut closed = changes(before, after);
+    closed.retain(|change| {
+        is_folder(change.before)
+            && change.after == Some(&Node::LeftOut)
+            && change.path.symlink_metadata().is_ok_and(|found| found.is_dir())
+    });
+    if closed.is_empty() {
+        return Ok(None);
+    }
+    let anchor = Anchor::above(before.root())?;
+    for Change { path, .. } in &closed {
+        let open = cap_std::fs::PermissionsExt::from_mode(0o700);
+        anchor.dir.set_permissions(anchor.relative(path), open).map_err(at(path))?;
+    }
+    let (now, mut opened) = (before.again()?, after.clone());
+    for Change { path, .. } in closed {
+        if !is_folder(now.get(path)) {
+            return Err(Error::Conflict(path.to_owned()));
+        }
+        opened.nodes.extend(now.under(path).map(|(path, node)| (RawPath(path.to_owned()), node.clone())));
+    }
+    Ok(Some((opened, now)))
 }
 
 fn finish(file: std::fs::File, mode: u32, (user, group): (u32, u32)) -> io::Result<()> {

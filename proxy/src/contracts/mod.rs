@@ -40,6 +40,12 @@ impl ContractFile {
         let text = std::fs::read_to_string(path)
             .map_err(|error| usage!("cannot read {}: {error}", path.display()))?;
         let report = |mistake| Mistakes::new(path, &text, vec![mistake]);
+        if let Some(span) = Contract::stray_check(&text) {
+            let mistake = Mistake::new(span, "this check is not inside a ```toml block");
+            return Err(
+                report(mistake.help("start the block with ```toml, and end lines with LF or CRLF")).into()
+            );
+        }
         let contract = Contract::parse(&text).map_err(|error| report(error.into()))?;
         if let Some((span, flaw)) = contract.flaw() {
             return Err(report(Mistake::new(span, flaw)).into());

@@ -74,14 +74,14 @@ pub(crate) fn restrict(reach: Reach<'_>) -> Result<()> {
     let (all, read) = (AccessFs::from_all(ABI::V3), AccessFs::from_read(ABI::V3));
     let ruleset = Ruleset::default().handle_access(all)?;
     let ruleset = match reach {
-        Reach::Read { workspace, except } => {
-            let listing = ruleset
-                .handle_access(AccessNet::from_all(ABI::V4))?
-                .create()?
-                .add_rules(path_beneath_rules([workspace], AccessFs::ReadDir))?;
-            listing
-                .add_rules(path_beneath_rules(SYSTEM, read))?
-                .add_rules(path_beneath_rules(all_but(workspace, except), AccessFs::ReadFile))?
+        Reach::Read { roots, except } => {
+            let listing = ruleset.handle_access(AccessNet::from_all(ABI::V4))?.create()?.add_rules(
+                path_beneath_rules(roots.iter().filter(|root| root.is_dir()), AccessFs::ReadDir),
+            )?;
+            listing.add_rules(path_beneath_rules(SYSTEM, read))?.add_rules(path_beneath_rules(
+                roots.iter().flat_map(|root| all_but(root, except)),
+                AccessFs::ReadFile,
+            ))?
         }
         Reach::Write { workspace } => {
             let writable = [workspace.to_owned(), std::env::temp_dir(), "/dev/shm".into()];

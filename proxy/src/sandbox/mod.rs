@@ -32,6 +32,8 @@ use crate::gateway::Gateway;
 pub(crate) struct Spec {
     hidden: Vec<PathBuf>,
     read_only: Vec<PathBuf>,
+    /// The links on the way to either, which must not be pointed elsewhere.
+    links: Vec<PathBuf>,
     /// Absent for a wrapped server, which keeps the network and runs unshielded where it must.
     pub(crate) isolation: Option<Isolation>,
 }
@@ -59,20 +61,22 @@ impl Spec {
             .into_iter()
             .map(|file| file.path)
             .filter(|path| !path.ends_with(".claude.json"));
+        let hidden = [vec![gateway.home.path().to_owned()], config.secret_files.clone()].concat();
+        let read_only: Vec<_> = own_folder
+            .into_iter()
+            .chain(config.protected.clone())
+            .chain(clients)
+            .chain(std::env::current_exe())
+            .collect();
+        let mut links = Vec::new();
+        hidden
+            .iter()
+            .chain(&read_only)
+            .chain([&gateway.home.as_named])
+            .for_each(|path| add_links(path, &mut links));
         let real =
             |paths: Vec<PathBuf>| paths.into_iter().filter_map(|path| path.canonicalize().ok()).collect();
-        Self {
-            hidden: real([vec![gateway.home.path().to_owned()], config.secret_files.clone()].concat()),
-            read_only: real(
-                own_folder
-                    .into_iter()
-                    .chain(config.protected.clone())
-                    .chain(clients)
-                    .chain(std::env::current_exe())
-                    .collect(),
-            ),
-            isolation: None,
-        }
+        Self { hidden: real(hidden), read_only: real(read_only), links, isolation: None }
     }
 
     pub(crate) fn isolating(self, isolation: Isolation) -> Self {
@@ -80,10 +84,22 @@ impl Spec {
     }
 }
 
+/// Each symbolic link that is passed in following `path`, under its folder's real name.
+fn add_links(path: &Path, links: &mut Vec<PathBuf>) {
+    for step in path.ancestors() {
+        let Some((target, name)) = step.read_link().ok().zip(step.file_name()) else { continue };
+        let Some(folder) = step.parent().and_then(|folder| folder.canonicalize().ok()) else { continue };
+        if !links.contains(&folder.join(name)) {
+            links.push(folder.join(name));
+            add_links(&folder.join(target), links);
+        }
+    }
+}
+
 /// What a command under Landlock may touch.
 pub(crate) enum Reach<'a> {
-    /// The workspace and the system's programs, and no network.
-    Read { workspace: &'a Path, except: &'a [PathBuf] },
+    /// These files and folders and the system's programs, and no network.
+    Read { roots: &'a [PathBuf], except: &'a [PathBuf] },
     /// It reads what the user can, and writes in the workspace and the temporary folder.
     Write { workspace: &'a Path },
 }

@@ -7,9 +7,10 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags, StatVfsMountFlags, statvfs};
+use rustix::fs::{CWD, Mode, OFlags, StatVfsMountFlags, statvfs};
 use rustix::mount::{
-    MountFlags, MountPropagationFlags, mount, mount_bind_recursive, mount_change, mount_remount,
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_bind_recursive,
+    mount_change, mount_remount, move_mount, open_tree,
 };
 
 use super::Spec;
@@ -91,6 +92,7 @@ fn pin_ancestors(spec: &Spec, staging: &Path) -> Result<()> {
         .chain(&spec.read_only)
         .filter(|path| !fs::metadata(path).is_ok_and(|found| found.file_type().is_socket()));
     let ancestors: BTreeSet<_> = protected
+        .chain(&spec.links)
         .flat_map(|path| path.ancestors().skip(1))
         .filter_map(|folder| folder.strip_prefix("/").ok())
         .collect();
@@ -100,6 +102,12 @@ fn pin_ancestors(spec: &Spec, staging: &Path) -> Result<()> {
     fs::create_dir(&view)?;
     mount_bind_recursive("/", &view)?;
     mount_change(&view, MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)?;
+    // A link is held the same way. Unlike `mount`, these calls do not follow it.
+    for link in spec.links.iter().filter_map(|link| link.strip_prefix("/").ok()) {
+        let weight =
+            open_tree(CWD, "/dev/null", OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+        move_mount(weight, "", CWD, view.join(link), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    }
     ancestors.into_iter().rev().try_for_each(|folder| cover(&view.join(folder)))
 }
 

@@ -29,6 +29,10 @@ pub(crate) fn describe(caller: Caller, line: &str, workspace: &Path, folder: &Pa
         .iter()
         .flat_map(|line| line.script.commands())
         .filter_map(|command| Some(command.words.first()?.text.as_str()))
+        .map(|name| {
+            let is_name = name.chars().all(|letter| letter.is_alphanumeric() || "_./+-".contains(letter));
+            if is_name && name.len() <= 64 { crate::redact::text(name) } else { "?".into() }
+        })
         .collect();
     intake.description = Some(format!("exec {}", programs.join(" | ")).trim_end().to_owned());
     intake.call.operation = operation::SHELL.into();
@@ -65,6 +69,7 @@ impl Tool for Execution {
         let protected = config.protected.iter().cloned().chain([gateway.home.path().to_owned()]).collect();
         let order = Order {
             script: line.script,
+            named: line.paths,
             workspace: self.workspace,
             is_read_only: line.is_read_only,
             protected,
@@ -124,8 +129,20 @@ async fn supervise(child: &mut Child, (timeout, max_output): (Duration, u64)) ->
         AtomicU64::new(max_output),
     );
     let running = async {
-        tokio::try_join!(copy(output, tokio::io::stdout(), &room), copy(errors, tokio::io::stderr(), &room))?;
-        Ok(exit_code(child.wait().await?))
+        let is_unread = |error: &anyhow::Error| {
+            error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+        };
+        match tokio::try_join!(
+            copy(output, tokio::io::stdout(), &room),
+            copy(errors, tokio::io::stderr(), &room)
+        ) {
+            // As the command itself would have ended, by SIGPIPE.
+            Err(error) if is_unread(&error) => Ok(141),
+            Err(error) => Err(error),
+            Ok(_) => Ok(exit_code(child.wait().await?)),
+        }
     };
     let timed_out = |_| {
         Err(Code::UpstreamTimeout

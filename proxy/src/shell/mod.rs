@@ -18,8 +18,8 @@ use crate::refusal::{Code, Refusal};
 #[derive(Clone)]
 pub(crate) struct CommandLine {
     pub(crate) script: Script,
-    /// What is wrong with it unless a rule says otherwise, gravest first.
-    objections: Vec<Objection>,
+    /// What is wrong with it unless a rule says otherwise, and with which command, if with one.
+    objections: places::Objections,
     pub(crate) is_read_only: bool,
     /// The files that it may open.
     pub(crate) paths: Vec<PathBuf>,
@@ -37,15 +37,19 @@ impl CommandLine {
         let (mut objections, paths) =
             places::Places { workspace, folder, is_sandboxed }.expand_and_check(&mut script)?;
         objections.extend(
-            (script.0.len() > 1)
-                .then(|| Objection(Hazard::Chaining, "it chains commands; send one at a time".into())),
+            (script.0.len() > 1).then(|| {
+                (None, Objection(Hazard::Chaining, "it chains commands; send one at a time".into()))
+            }),
         );
-        let output = script.commands().flat_map(|command| command.outputs()).next();
-        objections
-            .extend(output.map(|path| Objection(Hazard::Redirection, format!("it writes to `{path}`"))));
-        objections.sort_by_key(|objection| objection.0);
-        let is_read_only =
-            output.is_none() && script.commands().all(|command| shell::is_read_only(&command.texts()));
+        objections.extend(script.commands().enumerate().filter_map(|(index, command)| {
+            Some((
+                Some(index),
+                Objection(Hazard::Redirection, format!("it writes to `{}`", command.outputs().next()?)),
+            ))
+        }));
+        let is_read_only = script
+            .commands()
+            .all(|command| command.outputs().next().is_none() && shell::is_read_only(&command.texts()));
         Ok(Self { script, objections, is_read_only, paths })
     }
 
@@ -53,7 +57,7 @@ impl CommandLine {
     pub(crate) fn decide(&self, policy: &Policy, call: &Call) -> Result<Grant, Refusal> {
         let (mut common, mut unallowed): (Option<Grant>, _) = (None, None);
         let mut liberties = Vec::new();
-        for command in self.script.commands() {
+        for (index, command) in self.script.commands().enumerate() {
             let words = command.texts();
             let (name, is_read_only) =
                 (shell::program_name(words.first().unwrap_or(&"")), shell::is_read_only(&words));
@@ -79,23 +83,22 @@ impl CommandLine {
                 }
                 Err(denial) => return Err(denial.into()),
             };
-            liberties.extend_from_slice(&grant.liberties);
+            liberties.extend(grant.liberties.iter().map(|liberty| (index, *liberty)));
             let is_harmless = is_read_only && command.outputs().next().is_none();
             let grant =
                 if is_harmless { Grant { effect: Effect::Read, irreversible: true, ..grant } } else { grant };
             common = Some(common.map_or(grant.clone(), |common| common.shared_with(grant)));
         }
-        let is_lifted = |Objection(hazard, _): &&Objection| {
-            [
-                (Hazard::Chaining, Liberty::Chaining),
-                (Hazard::Redirection, Liberty::Redirection),
-                (Hazard::Traversal, Liberty::Traversal),
-            ]
-            .iter()
-            .any(|(lifted, liberty)| lifted == hazard && liberties.contains(liberty))
+        // What a rule lifts for one command stays forbidden to the others on the line.
+        let is_lifted = |(command, Objection(hazard, _)): &&(Option<usize>, Objection)| {
+            let lifts = |(holder, liberty): &(usize, Liberty)| {
+                liberty.lifts() == *hazard && command.is_none_or(|command| command == *holder)
+            };
+            liberties.iter().any(lifts)
         };
-        match (self.objections.iter().find(|objection| !is_lifted(objection)).cloned().or(unallowed), common)
-        {
+        let standing =
+            self.objections.iter().filter(|objection| !is_lifted(objection)).map(|(_, objection)| objection);
+        match (standing.min_by_key(|objection| objection.0).cloned().or(unallowed), common) {
             (Some(objection), _) => Err(objection.into()),
             (None, grant) => Ok(grant.ok_or(Denial::NoMatchingRule)?),
         }
@@ -159,14 +162,20 @@ pub(crate) fn describe_tool(intake: &mut Intake) {
     let is_plain = |words: &Value| {
         words.as_array().is_none_or(|words| {
             words.iter().all(|word| {
-                word.as_str().is_some_and(|word| !word.contains(|letter| ";&|<>`$()\n*?~{".contains(letter)))
+                word.as_str().is_some_and(|word| {
+                    !word.is_empty()
+                        && word
+                            .chars()
+                            .all(|letter| letter.is_alphanumeric() || "_./:=,+@%-".contains(letter))
+                })
             })
         })
     };
     let parts = keys.iter().filter_map(|key| args.get(*key)).chain(args.get("args")).map(|part| {
         part.as_str().map(|text| format!(" {text}")).or_else(|| quoted(part).filter(|_| is_plain(part)))
     });
-    let line = parts.collect::<Option<String>>().filter(|_| keys.len() == 1);
+    let folders = FOLDER_KEYS.iter().filter(|key| args.contains_key(**key)).count();
+    let line = parts.collect::<Option<String>>().filter(|_| keys.len() == 1 && folders <= 1);
     let workspace = std::env::current_dir().unwrap_or_default();
     let named_folder = FOLDER_KEYS.iter().find_map(|key| args.get(*key)?.as_str());
     let folder: PathBuf = named_folder
@@ -180,9 +189,20 @@ pub(crate) fn describe_tool(intake: &mut Intake) {
     });
     let read = line
         .ok_or_else(|| {
-            Code::Shell(Hazard::Unsupported).because("the command must be one text, or a list of plain words")
+            Code::Shell(Hazard::Unsupported)
+                .because("the command must be one text, or a list of plain words, with at most one folder")
         })
-        .and_then(|line| CommandLine::read(&line, &workspace, &folder, false));
+        .and_then(|line| {
+            let mut read = CommandLine::read(&line, &workspace, &folder, false)?;
+            // The server may well ignore the folder that the call names.
+            if folder != workspace {
+                let unmoved = CommandLine::read(&line, &workspace, &workspace, false)?;
+                read.objections.extend(unmoved.objections);
+                read.paths.extend(unmoved.paths);
+                read.is_read_only &= unmoved.is_read_only;
+            }
+            Ok(read)
+        });
     let read = read.and_then(|line| {
         if has_only_a_line || !line.is_read_only {
             Ok(line)

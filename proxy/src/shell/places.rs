@@ -6,6 +6,8 @@ use veda_policies::shell::{self, Hazard, Objection, Redirect, Script, Word};
 
 use crate::effects::paths::{self, Names};
 
+pub(super) type Objections = Vec<(Option<usize>, Objection)>;
+
 pub(super) struct Places<'a> {
     pub(super) workspace: &'a Path,
     pub(super) folder: &'a Path,
@@ -13,14 +15,14 @@ pub(super) struct Places<'a> {
 }
 
 impl Places<'_> {
-    /// Also returns each file that is named, with its links followed.
+    /// Gives each objection with the number of its command, and each file that is named, with its links followed.
     pub(super) fn expand_and_check(
         &self,
         script: &mut Script,
-    ) -> Result<(Vec<Objection>, Vec<PathBuf>), Objection> {
-        let (mut objections, mut real) = (self.check("."), Vec::new());
-        for command in script.0.iter_mut().flat_map(|step| &mut step.pipeline) {
-            let mut words = Vec::new();
+    ) -> Result<(Objections, Vec<PathBuf>), Objection> {
+        let (mut all, mut real) = (Vec::new(), Vec::new());
+        for (index, command) in script.0.iter_mut().flat_map(|step| &mut step.pipeline).enumerate() {
+            let (mut objections, mut words) = (self.check("."), Vec::new());
             for word in std::mem::take(&mut command.words) {
                 words.extend(self.expand(word)?);
             }
@@ -40,12 +42,9 @@ impl Places<'_> {
                 named.iter().filter_map(|path| paths::follow(&self.folder.join(path), Names::Exact).ok()),
             );
             if !self.is_sandboxed && shell::reads_whole_folders(&texts) {
-                let exists = |path: &&&str| self.folder.join(path).exists();
-                let roots: Vec<_> = if named.iter().any(|path| exists(&path)) {
-                    named.iter().filter(exists).collect()
-                } else {
-                    vec![&"."]
-                };
+                let mut roots: Vec<_> =
+                    named.iter().copied().filter(|path| self.folder.join(path).exists()).collect();
+                roots.extend((roots.is_empty() || shell::may_search_here(&texts)).then_some("."));
                 let found = roots
                     .into_iter()
                     .flat_map(|root| {
@@ -59,8 +58,9 @@ impl Places<'_> {
                     )
                 }));
             }
+            all.extend(objections.into_iter().map(|objection| (Some(index), objection)));
         }
-        Ok((objections, real))
+        Ok((all, real))
     }
 
     /// As a shell does: in order, without hidden names unless they are asked for, and left as it is if nothing matches.

@@ -17,6 +17,8 @@ use crate::sandbox::{self, Reach};
 pub(crate) struct Order {
     pub(crate) script: Script,
     pub(crate) workspace: PathBuf,
+    /// The files that it names, which a rule may have let lie outside the workspace.
+    pub(crate) named: Vec<PathBuf>,
     pub(crate) is_read_only: bool,
     /// What must stay unreadable even inside the workspace.
     pub(crate) protected: Vec<PathBuf>,
@@ -28,12 +30,14 @@ pub(crate) struct Order {
 pub(crate) fn main(order: &Path) -> Result<u8> {
     let order: Order = serde_json::from_slice(&std::fs::read(order)?)?;
     if !order.is_cooperative {
+        let outside = order.named.iter().filter(|path| !path.starts_with(&order.workspace));
+        let roots: Vec<_> = outside.chain([&order.workspace]).cloned().collect();
         let mut except = order.protected.clone();
         if order.script.commands().any(|command| shell::reads_whole_folders(&command.texts())) {
-            except.extend(super::places::forbidden_under(&order.workspace, &order.workspace));
+            except.extend(roots.iter().flat_map(|root| super::places::forbidden_under(root, root)));
         }
         sandbox::restrict(if order.is_read_only {
-            Reach::Read { workspace: &order.workspace, except: &except }
+            Reach::Read { roots: &roots, except: &except }
         } else {
             Reach::Write { workspace: &order.workspace }
         })?;

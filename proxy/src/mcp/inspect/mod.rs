@@ -99,6 +99,12 @@ pub(crate) async fn through_proxy(
     } else {
         return Ok(());
     }
+    // Any request can be dressed as MCP, which would put other arguments in front of the rules.
+    if found.request.is_some() && !needs.is_mcp_server && (needs.args || classify::needs_body(intake)) {
+        return Err(Code::RequestAmbiguous.because(
+            "it reads as MCP, but the rules judge a plain body here; a rule for an MCP server names `host` and `tool`",
+        ));
+    }
     let described = inspection.insert(Box::new(found)).describe(intake);
     // Any POST can be dressed as a greeting, so only a server that the rules know gets the benefit.
     if !needs.is_mcp_server && intake.call.mcp.is_some() {
