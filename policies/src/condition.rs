@@ -24,6 +24,17 @@ pub(crate) struct Condition {
 
 impl Condition {
     pub(crate) fn compile(text: &Text) -> Result<Self, Mistake> {
+        let condition = Self::compile_value(text)?;
+        if condition.variables.is_empty()
+            && condition.program.execute(&condition.functions) != Ok(cel::Value::Bool(true))
+        {
+            return Err(Mistake::new(text.span(), "this condition is never true"));
+        }
+        Ok(condition)
+    }
+
+    /// An expression of any type.
+    pub(crate) fn compile_value(text: &Text) -> Result<Self, Mistake> {
         let mistake = |message: String| Mistake::new(text.span(), message);
         if text.get_ref().len() > MAX_SOURCE_BYTES {
             return Err(mistake(format!("a condition is at most {MAX_SOURCE_BYTES} bytes long")));
@@ -62,9 +73,6 @@ impl Condition {
             ))
         };
         functions.add_function("sql", sql).map_err(|error| mistake(error.to_string()))?;
-        if variables.is_empty() && program.execute(&functions) != Ok(cel::Value::Bool(true)) {
-            return Err(mistake("this condition is never true".into()));
-        }
         Ok(Self { program, functions, variables, fields: survey.fields })
     }
 
@@ -78,14 +86,27 @@ impl Condition {
 
     /// An error says why there is no answer, without quoting the call.
     pub(crate) fn holds(&self, reading: &Reading<'_>, converted: &ConvertedArgs) -> Result<bool, String> {
+        match self.evaluate(reading, converted)? {
+            cel::Value::Bool(holds) => Ok(holds),
+            other => Err(format!("it gave a value of type {}, not true or false", other.type_of())),
+        }
+    }
+
+    pub(crate) fn whole_number(&self, reading: &Reading<'_>) -> Result<i64, String> {
+        match self.evaluate(reading, &ConvertedArgs::new())? {
+            cel::Value::Int(number) => Ok(number),
+            other => Err(format!("it gave a value of type {}, not a whole number", other.type_of())),
+        }
+    }
+
+    fn evaluate(&self, reading: &Reading<'_>, converted: &ConvertedArgs) -> Result<cel::Value, String> {
         self.check_fields(reading)?;
         let mut scope = self.functions.new_inner_scope();
         for name in &self.variables {
             scope.add_variable_from_value(*name, bind(name, reading, converted)?);
         }
         match self.program.execute(&scope) {
-            Ok(cel::Value::Bool(holds)) => Ok(holds),
-            Ok(other) => Err(format!("it gave a value of type {}, not true or false", other.type_of())),
+            Ok(value) => Ok(value),
             Err(ExecutionError::NoSuchKey(key)) => {
                 Err(format!("the call has no `{key:.60}`; test for it with `has(…)`"))
             }

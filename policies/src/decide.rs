@@ -1,4 +1,4 @@
-//! The decision. Order does not matter: `deny` beats `allow`, and no match is a refusal.
+//! The decision. Order does not matter: `deny` beats `hold` beats `allow`, and no match is a refusal.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,12 +11,13 @@ use crate::condition::ConvertedArgs;
 use crate::index::Indexed;
 use crate::matcher::{Matcher, Purpose};
 use crate::rule::{Action, Rule};
-use crate::section::{LimitSection, RuleSection, Text};
-use crate::{Call, Effect, Limit, Mistake, packs};
+use crate::section::{BudgetSection, LimitSection, RuleSection, Text};
+use crate::{Budget, Call, Effect, Limit, Mistake, packs};
 
 pub struct Policy {
     rules: Indexed<Rule>,
     limits: Indexed<Limit>,
+    budgets: Indexed<Budget>,
 }
 
 /// The parts of the configuration that belong to policy.
@@ -25,12 +26,15 @@ pub struct Sections<'a> {
     pub packs: &'a [Text],
     pub rules: &'a [RuleSection],
     pub limits: &'a [LimitSection],
+    pub budgets: &'a [BudgetSection],
 }
 
 /// What the matching `allow` rules give a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grant {
     pub rule: Option<Arc<str>>,
+    /// The rule by which a person must agree first.
+    pub held_by: Option<Arc<str>>,
     /// The call's effect, after `treat_as`.
     pub effect: Effect,
     /// The call may go out without a checkpoint.
@@ -49,6 +53,7 @@ impl Grant {
     pub fn none(effect: Effect) -> Self {
         Self {
             rule: None,
+            held_by: None,
             effect,
             irreversible: false,
             reach: Reach::Public,
@@ -62,6 +67,7 @@ impl Grant {
     pub fn shared_with(self, other: Self) -> Self {
         Self {
             rule: self.rule.or(other.rule),
+            held_by: self.held_by.or(other.held_by),
             effect: self.effect.max(other.effect),
             irreversible: self.irreversible && other.irreversible,
             reach: self.reach.min(other.reach),
@@ -122,8 +128,20 @@ impl Policy {
             operations,
             &mut mistakes,
         );
+        let budgets = compile_all(
+            sections.budgets,
+            "budget",
+            |section| &section.name,
+            Budget::compile,
+            operations,
+            &mut mistakes,
+        );
         if mistakes.is_empty() {
-            Ok(Self { rules: Indexed::new(rules), limits: Indexed::new(limits) })
+            Ok(Self {
+                rules: Indexed::new(rules),
+                limits: Indexed::new(limits),
+                budgets: Indexed::new(budgets),
+            })
         } else {
             Err(mistakes)
         }
@@ -142,11 +160,14 @@ impl Policy {
         if call.is_session() {
             rules.extend(self.rules.inspecting(call));
         }
-        let grant = grant(&rules, call);
+        let mut grant = grant(&rules, call);
         let effect = grant.as_ref().map_or(call.effect, |grant| grant.effect);
         let mut error = None;
-        for rule in rules.iter().filter(|rule| rule.action == Action::Deny) {
+        for rule in rules.iter().filter(|rule| rule.action != Action::Allow) {
             match restricts(&rule.matcher, call, effect) {
+                Ok(true) if rule.action == Action::Hold => {
+                    grant.iter_mut().for_each(|grant| grant.held_by = Some(Arc::clone(&rule.name)));
+                }
                 Ok(true) => return Err(Denial::Denied { rule: Arc::clone(&rule.name) }),
                 Ok(false) => {}
                 Err(reason) => error = error.or(Some(Denial::Error { rule: Arc::clone(&rule.name), reason })),
@@ -157,21 +178,25 @@ impl Policy {
 
     /// The limits that count a call whose effect is `effect`.
     pub fn limits(&self, call: &Call, effect: Effect) -> Result<Vec<&Limit>, Denial> {
-        let mut counting = Vec::new();
-        for limit in self.limits.candidates(call) {
-            let counts = restricts(limit.as_ref(), call, effect);
-            if counts.map_err(|reason| Denial::Error { rule: Arc::clone(&limit.name), reason })? {
-                counting.push(limit);
-            }
+        counting(&self.limits, |limit| &limit.name, call, effect)
+    }
+
+    /// The same for budgets. Greeting a server and listing its tools are free.
+    pub fn budgets(&self, call: &Call, effect: Effect) -> Result<Vec<&Budget>, Denial> {
+        if call.is_session() {
+            Ok(Vec::new())
+        } else {
+            counting(&self.budgets, |budget| &budget.name, call, effect)
         }
-        Ok(counting)
     }
 
     /// Asked before the body is read.
     pub fn needs(&self, call: &Call) -> Needs {
         let rules = self.rules.inspecting(call).into_iter().map(AsRef::as_ref);
         let mut needs = Needs::default();
-        for matcher in rules.chain(self.limits.inspecting(call).into_iter().map(AsRef::as_ref)) {
+        let limits = self.limits.inspecting(call).into_iter().map(AsRef::as_ref);
+        for matcher in rules.chain(limits).chain(self.budgets.inspecting(call).into_iter().map(AsRef::as_ref))
+        {
             if Reading::all(call).any(|reading| matcher.matches_place(&reading, Purpose::Restrict)) {
                 let is_for_tools = matcher.speaks_of_mcp();
                 needs.tools |= is_for_tools;
@@ -189,7 +214,7 @@ impl Policy {
         self.rules
             .candidates(call)
             .iter()
-            .any(|rule| rule.action == Action::Deny && !rule.matcher.method.is_empty())
+            .any(|rule| rule.action != Action::Allow && !rule.matcher.method.is_empty())
     }
 
     /// Whether a rule asks for this `CONNECT` to be relayed without inspection.
@@ -210,7 +235,7 @@ impl Policy {
             })
         };
         let permitting: Vec<_> =
-            rules.iter().filter(|rule| rule.action == Action::Allow && covers(rule, call.effect)).collect();
+            rules.iter().filter(|rule| rule.action != Action::Deny && covers(rule, call.effect)).collect();
         let may_be_read = permitting.iter().any(|rule| rule.treats_as_read);
         let always_denies = |rule: &&Rule| {
             rule.action == Action::Deny
@@ -240,7 +265,8 @@ fn grant_reading(rules: &[&Rule], reading: &Reading<'_>) -> Result<Grant, Denial
     let call = reading.call;
     let args = ConvertedArgs::new();
     let mut grant = Grant::none(call.effect);
-    for rule in rules.iter().filter(|rule| rule.action == Action::Allow && (rule.tunnel || !call.is_tunnel()))
+    let mut holding = None;
+    for rule in rules.iter().filter(|rule| rule.action != Action::Deny && (rule.tunnel || !call.is_tunnel()))
     {
         let matcher = &rule.matcher;
         // Whoever may use a server's tools may also greet it and list them.
@@ -259,7 +285,12 @@ fn grant_reading(rules: &[&Rule], reading: &Reading<'_>) -> Result<Grant, Denial
             && (call.program.as_ref().is_none_or(|program| program.is_read_only)
                 || matcher.speaks_of_programs())
         {
-            grant.rule.get_or_insert_with(|| Arc::clone(&rule.name));
+            let opener = if rule.action == Action::Hold && !call.is_session() {
+                &mut holding
+            } else {
+                &mut grant.rule
+            };
+            opener.get_or_insert_with(|| Arc::clone(&rule.name));
             grant.reach = grant.reach.max(rule.reach(call));
         }
         grant.irreversible |= rule.irreversible || call.is_tunnel();
@@ -270,7 +301,26 @@ fn grant_reading(rules: &[&Rule], reading: &Reading<'_>) -> Result<Grant, Denial
             grant.effect = Effect::Read;
         }
     }
+    if grant.rule.is_none() {
+        (grant.rule, grant.held_by) = (holding.clone(), holding);
+    }
     if grant.rule.is_some() { Ok(grant) } else { Err(Denial::NoMatchingRule) }
+}
+
+fn counting<'a, T: AsRef<Matcher>>(
+    all: &'a Indexed<T>,
+    name_of: fn(&T) -> &Arc<str>,
+    call: &Call,
+    effect: Effect,
+) -> Result<Vec<&'a T>, Denial> {
+    let mut found = Vec::new();
+    for item in all.candidates(call) {
+        let counts = restricts(item.as_ref(), call, effect);
+        if counts.map_err(|reason| Denial::Error { rule: Arc::clone(name_of(item)), reason })? {
+            found.push(item);
+        }
+    }
+    Ok(found)
 }
 
 fn restricts(matcher: &Matcher, call: &Call, effect: Effect) -> Result<bool, String> {

@@ -1,6 +1,7 @@
 //! From a [`Call`] to a decision. Synchronous, and free of I/O.
 
 pub mod address;
+mod budget;
 mod call;
 mod condition;
 mod decide;
@@ -17,6 +18,7 @@ pub mod section;
 pub mod shell;
 mod sql;
 
+pub use budget::Budget;
 pub use call::{Args, Call, Effect, Http, Mcp, McpKind, Program, Scheme};
 pub use decide::{Denial, Grant, Needs, Policy, Sections};
 pub use host::{Endpoint, Host, HostPattern};

@@ -21,6 +21,8 @@ pub(crate) struct Matcher {
     pub(crate) operation: Vec<Pattern>,
     pub(crate) effect: Vec<Pattern>,
     pub(crate) when: Option<Condition>,
+    /// What it matches is priced by its arguments, or shown to a person with them.
+    pub(crate) passes_args_on: bool,
 }
 
 /// Doubt about a spelling counts against a permission, and for a restriction.
@@ -53,6 +55,7 @@ impl Matcher {
                 one_of(&text.to_lowercase(), span, "effect", Effect::VARIANTS)
             })?,
             when: keys.when.as_ref().map(Condition::compile).transpose()?,
+            passes_args_on: false,
         })
     }
 
@@ -115,7 +118,8 @@ impl Matcher {
 
     /// Whether it reads a body or a tool's arguments. A program's are never an HTTP request's.
     pub(crate) fn reads_args(&self) -> bool {
-        self.program.is_empty() && self.when.as_ref().is_some_and(Condition::reads_args)
+        self.program.is_empty()
+            && (self.passes_args_on || self.when.as_ref().is_some_and(Condition::reads_args))
     }
 
     /// Whether it says anything that only an MCP call can match.

@@ -47,6 +47,7 @@ enum Verify {
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub(crate) enum Action {
     Allow,
+    Hold,
     Deny,
 }
 
@@ -64,7 +65,7 @@ impl Rule {
     ) -> Result<Self, Mistake> {
         let is_set =
             |flag: &Option<Spanned<bool>>| flag.as_ref().filter(|flag| *flag.get_ref()).map(Spanned::span);
-        let rule = Self {
+        let mut rule = Self {
             name,
             matcher: Matcher::compile(&section.matchers(), operations)?,
             action: word(&section.action, "action")?,
@@ -100,6 +101,7 @@ impl Rule {
             return Err(Mistake::new(span, "a tunnel needs a `host`, and nothing inside it can be matched")
                 .help("name the host and port, as in `host = \"github.com:22\"`, and remove `path`, `tool` and `args`"));
         }
+        rule.matcher.passes_args_on = rule.action == Action::Hold && !rule.tunnel;
         Ok(rule)
     }
 

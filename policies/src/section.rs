@@ -124,5 +124,6 @@ macro_rules! section_with_matchers {
 }
 pub(crate) use section_with_matchers;
 
+pub use crate::budget::BudgetSection;
 pub use crate::limit::LimitSection;
 pub use crate::rule::RuleSection;

@@ -43,6 +43,8 @@ pub(crate) struct Gateway {
     pub(crate) lock_released: Notify,
     /// Connections and writes, which a drain waits for.
     pub(crate) tasks: TaskTracker,
+    /// Those that are on their way, which the process stays for.
+    pub(crate) notices: TaskTracker,
     pub(crate) draining: CancellationToken,
 }
 
@@ -87,6 +89,8 @@ impl Setup {
         }
         let result = runtime.block_on(work(&gateway));
         gateway.draining.cancel();
+        gateway.notices.close();
+        runtime.block_on(gateway.notices.wait());
         // Calls that are still open record themselves as unknown as they are dropped.
         runtime.shutdown_timeout(Duration::from_millis(200));
         gateway.rates.return_unused(&gateway.store, true);
@@ -133,6 +137,7 @@ impl Gateway {
             observes,
             lock_released: Notify::new(),
             tasks: TaskTracker::new(),
+            notices: TaskTracker::new(),
             draining: CancellationToken::new(),
         })
     }

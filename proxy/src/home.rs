@@ -20,6 +20,12 @@ pub(crate) struct Home {
     pub(crate) as_named: PathBuf,
 }
 
+/// The sandbox covers the home with an empty, read-only folder.
+fn is_hidden(path: &Path) -> bool {
+    rustix::fs::statvfs(path).is_ok_and(|found| found.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
+        && fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
+}
+
 impl Home {
     pub(crate) fn default_path() -> Result<PathBuf> {
         let folders =
@@ -31,6 +37,9 @@ impl Home {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let prepare = || {
             make_private_folder(path)?;
+            if is_hidden(path) {
+                return Err(io::Error::other("it is out of reach of a program that veda has started"));
+            }
             // Others may share a folder with the sticky bit, such as /tmp. What is inside stays private.
             let mode = fs::metadata(path)?.permissions().mode();
             if mode & 0o077 != 0 && mode & 0o1000 == 0 {

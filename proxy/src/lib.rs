@@ -17,6 +17,7 @@ mod http;
 mod keys;
 mod launch;
 mod mcp;
+mod notify;
 mod pipeline;
 mod records;
 mod redact;

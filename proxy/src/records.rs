@@ -22,6 +22,9 @@ pub(crate) mod event {
     pub(crate) const POLICY_LOADED: &str = "POLICY_LOADED";
     pub(crate) const HALTED: &str = "KILL_SWITCH_ENGAGED";
     pub(crate) const RESUMED: &str = "KILL_SWITCH_RELEASED";
+    pub(crate) const APPROVED: &str = "TOOL_CALL_APPROVED";
+    pub(crate) const REJECTED: &str = "TOOL_CALL_REJECTED";
+    pub(crate) const RULE_ADDED: &str = "POLICY_RULE_ADDED";
     pub(crate) const TOOL_ACCEPTED: &str = "TOOL_CHANGE_ACCEPTED";
 }
 
@@ -65,6 +68,9 @@ pub(crate) struct Intent<'a> {
 /// `payload.data` of the proxy's own envelopes.
 #[derive(Serialize)]
 pub(crate) struct CallData<'a> {
+    /// Who let the call go.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) approver: Option<&'a str>,
     /// A keyed digest of the arguments' exact bytes, where they were read before the call went out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) args: Option<String>,
@@ -87,6 +93,7 @@ pub(crate) struct CallData<'a> {
 pub(crate) enum Decision {
     Allowed,
     Refused,
+    Held,
     WouldRefuse,
 }
 
@@ -163,6 +170,9 @@ pub(crate) struct Detail {
     /// For `TOOL_CHANGED`, which change it was.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) change: Option<String>,
+    /// What a person's answer to this call is filed under.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) approval_key: Option<String>,
 }
 
 impl Detail {
@@ -177,6 +187,7 @@ impl Detail {
         self.presented = other.presented.or(self.presented.take());
         self.dossier = other.dossier.or(self.dossier.take());
         self.change = other.change.or(self.change.take());
+        self.approval_key = other.approval_key.or(self.approval_key.take());
     }
     pub(crate) fn of(call: Uuid) -> Self {
         Self { format: 1, call, ..Self::default() }

@@ -41,7 +41,7 @@ impl Refusal {
             Code::NoMatchingRule => {
                 "Do not retry or look for another way. Ask the operator to add a rule for this call."
             }
-            Code::PolicyDenied | Code::AddressDenied | Code::OriginDenied => {
+            Code::PolicyDenied | Code::ApprovalRejected | Code::AddressDenied | Code::OriginDenied => {
                 "Do not retry or look for another way. Tell the user that this is not permitted."
             }
             Code::PolicyError => {
@@ -53,6 +53,10 @@ impl Refusal {
             Code::ToolChanged => {
                 "Ask the operator to review the change with `veda approve` and this call's id."
             }
+            Code::ApprovalPending => {
+                "Ask the operator to run `veda approve` with this call's id, then send exactly the same call again."
+            }
+            Code::BudgetExceeded => "Do not retry or split the call. Tell the user that the budget is spent.",
             Code::KillSwitchActive => "Stop. An operator has halted calls, and will resume them when ready.",
             Code::AgentUnknown => {
                 "Put the agent's token in the proxy URL, as in http://NAME:TOKEN@HOST:PORT."
@@ -83,6 +87,9 @@ pub(crate) enum Code {
     AddressDenied,
     OriginDenied,
     CheckpointUnavailable,
+    ApprovalPending,
+    ApprovalRejected,
+    BudgetExceeded,
     ToolChanged,
     KillSwitchActive,
     AgentUnknown,
@@ -100,6 +107,11 @@ pub(crate) enum Code {
 impl Code {
     pub(crate) fn because(self, detail: impl Into<String>) -> Refusal {
         Refusal { code: self, detail: detail.into(), rule: None, retry_after: None, may_be_seen: false }
+    }
+
+    /// Whether a person's word can overcome it.
+    pub(crate) fn is_approvable(self) -> bool {
+        matches!(self, Self::ApprovalPending | Self::NoMatchingRule | Self::CheckpointUnavailable)
     }
 
     pub(crate) fn as_str(self) -> &'static str {

@@ -1,6 +1,6 @@
 //! This process's view of the shared state that every call consults, so that no read waits for the store.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -28,6 +28,8 @@ pub(crate) struct View {
     pub(crate) listeners: Vec<SocketAddr>,
     /// The id of the change, for each server and tool whose definition differs from its pin.
     pub(crate) changed_tools: HashMap<(String, String), String>,
+    /// The keys of the calls that a person has approved or rejected.
+    pub(crate) answered: HashSet<String>,
 }
 
 impl Watch {
@@ -75,6 +77,7 @@ impl View {
         Ok(Self {
             taken: Instant::now(),
             halts: store.halts()?,
+            answered: store.answered_keys()?,
             listeners: store.live_processes()?.into_iter().flat_map(|process| process.listeners).collect(),
             changed_tools: store
                 .tool_changes()?

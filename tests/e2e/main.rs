@@ -5,6 +5,7 @@ mod boundary;
 mod commands;
 mod envelopes;
 mod files;
+mod governance;
 mod harness;
 mod ledger;
 mod origin;

@@ -64,9 +64,10 @@ class Veda:
     def configure(self, text):
         self.config.write_text(text)
 
-    def command(self, *words):
+    def command(self, *words, home=None):
         """A command line that needs no variables, for clients that strip them."""
-        return [BINARY, "--home", str(self.home), "--config", str(self.config), *map(str, words)]
+        places = ["--home", home or self.home, "--config", self.config]
+        return [BINARY, *map(str, [*places, *words])]
 
     def __call__(self, *words, status=0, **options):
         """Runs a command to its end, and checks its exit status unless `status` is None."""

@@ -119,6 +119,18 @@ class StdioPeer(Peer):
         self.process.stdin.flush()
 
 
+def repeated(body):
+    """The headers in which a request without a session repeats its body."""
+    if MODERN not in str(body) or "protocolVersion" not in str(body):
+        return {}
+    request = json.loads(body)
+    if "_meta" not in request.get("params", {}):
+        return {}
+    name = request["params"].get("name") or request["params"].get("taskId")
+    headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": request["method"]}
+    return headers | ({"Mcp-Name": name} if name else {})
+
+
 class HttpPeer(Peer):
     def __init__(self, entrance):
         super().__init__()
@@ -137,7 +149,7 @@ class HttpPeer(Peer):
         in_background(self.deliver, body)
 
     def deliver(self, body):
-        with self.http.stream("POST", self.url, content=body) as response:
+        with self.http.stream("POST", self.url, content=body, headers=repeated(body)) as response:
             if session := response.headers.get("Mcp-Session-Id"):
                 self.http.headers["Mcp-Session-Id"] = session
             if "event-stream" in response.headers.get("Content-Type", ""):

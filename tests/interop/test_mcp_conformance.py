@@ -48,7 +48,9 @@ def test_the_same_checks_pass_through_veda(veda, sdk_servers, revision):
 
 @each_revision
 def test_every_scored_scenario_passes_from_http_to_stdio_and_back(veda, sdk_servers, revision):
-    bridge = veda.command("mcp", "--name", NAME, "--url", sdk_servers["http"])
+    # A wrapped server is kept from its wrapper's home, so this one has its own.
+    home = veda.work / "inner-home"
+    bridge = veda.command("mcp", "--name", NAME, "--url", sdk_servers["http"], home=home)
     entrance = expose(veda, "listen>command", bridge, [allow()])
     # Checks of the HTTP transport itself, such as resuming a stream, end at the stdio leg.
     assert passed_checks(entrance.url, revision)

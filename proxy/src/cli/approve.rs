@@ -1,23 +1,26 @@
 use std::process::ExitCode;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::{Format, Places};
-use crate::environment::usage;
-use crate::gateway::Threads;
+use crate::environment::{operator_name, usage};
+use crate::gateway::{Gateway, Threads};
 use crate::records::{Act, event};
-use crate::review::{Review, Subject};
-use crate::store::ToolChange;
-use crate::terminal::{inert, say_json};
+use crate::review::{CallDetail, Review, Subject, rule_for};
+use crate::store::{OPEN_FOR, ToolChange, now};
+use crate::terminal::{inert, inert_lines, say_json};
 use crate::watch::POLL_INTERVAL;
 
-/// Shows how a tool's definition has changed, and accepts the new one
+/// Lets a held or refused call go once, or accepts a tool's changed definition
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  veda approve 4f1c2a9e --dry-run")]
 pub(super) struct Approve {
-    /// A call that got TOOL_CHANGED, or the tool as SERVER/TOOL
+    /// A call, or a changed tool as SERVER/TOOL
     id: String,
+    /// Write a rule that allows this agent such calls from now on
+    #[arg(long)]
+    always: bool,
     /// Only show it
     #[arg(long)]
     dry_run: bool,
@@ -25,34 +28,140 @@ pub(super) struct Approve {
     format: Format,
 }
 
+/// Refuses a held call, and the same call again for an hour
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  veda reject 4f1c2a9e")]
+pub(super) struct Reject {
+    /// A call
+    id: String,
+    #[command(flatten)]
+    format: Format,
+}
+
 impl Approve {
     pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
-        places.operator_setup("approve")?.run(Threads::One, async |gateway| {
-            let (review, changes) = (Review::open(&gateway.home)?, gateway.store.tool_changes()?);
-            let change = match changes.iter().find(|change| change.name() == self.id) {
-                Some(change) => change,
-                None => {
-                    let Subject::Call(call) = review.resolve(&self.id)? else { bail!(usage!("`{}` is not a call", self.id)) };
-                    let refused_for = review.call(call)?.change;
-                    let change = changes.iter().find(|change| Some(change.id()) == refused_for);
-                    change.ok_or_else(|| anyhow::anyhow!("no change waits for this call: it was refused for another reason, or the tool was approved or has changed again"))?
+        let setup = places.operator_setup("approve")?;
+        let location = setup.location.clone();
+        let (report, text) = setup.run(Threads::One, async |gateway| {
+            let changes = gateway.store.tool_changes()?;
+            if let Some(change) = changes.iter().find(|change| change.name() == self.id) {
+                return self.accept(gateway, change);
+            }
+            let call = find(gateway, &self.id)?;
+            if call.change.is_some() {
+                let change = changes.iter().find(|change| Some(change.id()) == call.change);
+                return self.accept(gateway, change.context("the tool was approved, or has changed again")?);
+            }
+            let mut text = describe(&call);
+            let rule = self.always.then(|| lasting_rule(&call)).transpose()?;
+            text.extend(rule.as_ref().map(|rule| format!("\n{rule}")));
+            match &rule {
+                None if self.dry_run => drop(open_key(&call)?),
+                None => answer(gateway, &call, true)?,
+                Some(_) if self.dry_run => {}
+                Some(rule) => {
+                    location.append(rule)?;
+                    record(gateway, event::RULE_ADDED, &call.record.call)?;
                 }
-            };
-            let diff = diff(change)?;
-            if !self.dry_run {
-                ensure!(gateway.store.accept_tool(change)?, "the tool has just changed again");
-                let operator = crate::environment::operator_name();
-                gateway.note(event::TOOL_ACCEPTED, &operator, &gateway.process, Act { by: Some(&operator), subject: Some(&change.name()), ..Act::default() })?;
-                tokio::time::sleep(POLL_INTERVAL * 5 / 4).await;
             }
-            if self.format.json {
-                say_json(&json!({ "server": change.server, "tool": change.tool, "diff": diff, "approved": !self.dry_run }))?;
-            } else {
-                say!("{diff}\n{} {}", if self.dry_run { "not approved yet:" } else { "approved" }, inert(&change.name()))?;
-            }
-            Ok(ExitCode::SUCCESS)
-        })
+            Ok((
+                json!({ "call": call.record, "args": call.args, "rule": rule, "approved": !self.dry_run }),
+                text,
+            ))
+        })?;
+        conclude(&self.format, &report, &text, if self.dry_run { "not approved yet" } else { "approved" })
     }
+
+    fn accept(&self, gateway: &Gateway, change: &ToolChange) -> Result<(Value, String)> {
+        let diff = diff(change)?;
+        if !self.dry_run {
+            ensure!(gateway.store.accept_tool(change)?, "the tool has just changed again");
+            record(gateway, event::TOOL_ACCEPTED, &change.name())?;
+        }
+        let text = format!("{}\n{diff}", inert(&change.name()));
+        Ok((
+            json!({ "server": change.server, "tool": change.tool, "diff": diff, "approved": !self.dry_run }),
+            text,
+        ))
+    }
+}
+
+impl Reject {
+    pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
+        let call = places.operator_setup("reject")?.run(Threads::One, async |gateway| {
+            let call = find(gateway, &self.id)?;
+            answer(gateway, &call, false).map(|()| call)
+        })?;
+        conclude(
+            &self.format,
+            &json!({ "call": call.record, "approved": false }),
+            &describe(&call),
+            "rejected",
+        )
+    }
+}
+
+fn find(gateway: &Gateway, id: &str) -> Result<CallDetail> {
+    let review = Review::open(&gateway.home)?;
+    let Subject::Call(call) = review.resolve(id)? else { bail!(usage!("`{id}` is not a call")) };
+    review.call(call)
+}
+
+fn open_key(call: &CallDetail) -> Result<&str> {
+    let age = now() - call.record.time.parse::<jiff::Timestamp>()?.as_millisecond();
+    ensure!(age < OPEN_FOR, "this call is over an hour old; have the agent send it again");
+    call.approval_key.as_deref().context(
+        "this call waits for no answer: it was sent, or a rule denies it, or its body was never read (a `hold` rule reads it)",
+    )
+}
+
+/// The record comes first: no answer takes effect without one.
+fn answer(gateway: &Gateway, call: &CallDetail, is_approved: bool) -> Result<()> {
+    let key = open_key(call)?;
+    record(gateway, if is_approved { event::APPROVED } else { event::REJECTED }, &call.record.call)?;
+    Ok(gateway.store.answer(key, is_approved, &operator_name())?)
+}
+
+fn record(gateway: &Gateway, event: &str, subject: &str) -> Result<()> {
+    let operator = operator_name();
+    let act = Act { by: Some(&operator), subject: Some(subject), ..Act::default() };
+    Ok(gateway.note(event, &operator, &gateway.process, act)?)
+}
+
+fn lasting_rule(call: &CallDetail) -> Result<String> {
+    ensure!(
+        matches!(call.record.code.as_deref(), Some("NO_MATCHING_RULE" | "CHECKPOINT_UNAVAILABLE")),
+        "an added rule would not help: `hold` and `deny` beat `allow`, so edit the rule that stopped this call"
+    );
+    rule_for(&call.record)
+}
+
+fn describe(call: &CallDetail) -> String {
+    let CallDetail { record, .. } = call;
+    let undo = match record.effect.as_str() {
+        "read" => "it changes nothing",
+        "reversible" if record.code.as_deref() != Some("CHECKPOINT_UNAVAILABLE") => "it can be undone",
+        _ => "it cannot be undone",
+    };
+    let parts = [("query", &call.query), ("arguments", &call.args)];
+    let parts = parts.into_iter().filter_map(|(name, part)| Some(format!("{name}: {:#}\n", part.as_ref()?)));
+    format!(
+        "{} asks for {}; {undo}\n{}",
+        inert(&record.agent),
+        inert(&record.target),
+        parts.collect::<String>()
+    )
+}
+
+/// Returns once every process has had time to see the answer.
+fn conclude(format: &Format, report: &Value, text: &str, result: &str) -> Result<ExitCode> {
+    std::thread::sleep(POLL_INTERVAL * 5 / 2);
+    if format.json {
+        say_json(report)?;
+    } else {
+        say!("{}{result}", inert_lines(text))?;
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn diff(change: &ToolChange) -> Result<String> {

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::{Places, name};
 use crate::environment::operator_name;
 use crate::gateway::Threads;
+use crate::notify::{self, Notice, Occasion};
 use crate::records::{Act, event};
 use crate::store::{EVERY_AGENT, Store};
 use crate::watch::POLL_INTERVAL;
@@ -55,7 +56,16 @@ fn announce(places: &Places, event: &str, agent: Option<&str>, done: &str) -> Re
     let operator = operator_name();
     let act = Act { by: Some(&operator), subject: Some(agent.unwrap_or(EVERY_AGENT)), ..Act::default() };
     let recorded = places.operator_setup(done).and_then(|setup| {
-        setup.run(Threads::One, async |gateway| Ok(gateway.note(event, &operator, &gateway.process, act)?))
+        setup.run(Threads::One, async |gateway| {
+            if event == event::HALTED {
+                let target = agent.unwrap_or("every agent");
+                notify::send(
+                    gateway,
+                    &Notice { occasion: Occasion::Halt, agent: &operator, call: None, target },
+                );
+            }
+            Ok(gateway.note(event, &operator, &gateway.process, act)?)
+        })
     });
     if let Err(error) = recorded {
         tell!("veda: this took effect, but is not in the ledger: {error:#}");

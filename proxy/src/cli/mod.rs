@@ -66,6 +66,7 @@ enum Command {
     Verify(verify::Verify),
     Marker(verify::Marker),
     Approve(approve::Approve),
+    Reject(approve::Reject),
     Halt(halt::Halt),
     Resume(halt::Resume),
     #[command(subcommand)]
@@ -96,6 +97,7 @@ pub fn main() -> ExitCode {
         Command::Verify(command) => command.run(&places),
         Command::Marker(command) => command.run(&places),
         Command::Approve(command) => command.run(&places),
+        Command::Reject(command) => command.run(&places),
         Command::Halt(command) => command.run(&places),
         Command::Resume(command) => command.run(&places),
         Command::Policy(command) => command.run(&places),

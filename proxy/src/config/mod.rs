@@ -14,7 +14,7 @@ use anyhow::Result;
 use etcetera::BaseStrategy;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use veda_policies::section::{LimitSection, RuleSection, Text};
+use veda_policies::section::{BudgetSection, LimitSection, RuleSection, Text, duration};
 use veda_policies::{Mistake, Policy, Sections};
 
 pub(crate) use self::agents::Agents;
@@ -24,6 +24,7 @@ pub(crate) use self::reload::Reloader;
 pub(crate) use self::secret::Secret;
 use crate::effects::retention::{CheckpointsSection, Retention};
 use crate::environment::usage;
+use crate::notify::{Channel, NotifySection};
 use crate::records::operation;
 use crate::upstream::{CredentialSection, Credentials, Upstream, UpstreamSection};
 
@@ -34,6 +35,9 @@ pub(crate) struct Config {
     pub(crate) upstream: Upstream,
     pub(crate) credentials: Credentials,
     pub(crate) retention: Retention,
+    pub(crate) channels: Vec<Channel>,
+    /// How long a held call waits for an answer before its agent is told.
+    pub(crate) approval_wait: std::time::Duration,
     /// Names this configuration in each record. It covers every file that was read.
     pub(crate) digest: String,
     /// The files and folders that it came from.
@@ -56,6 +60,11 @@ struct File {
     rule: Vec<RuleSection>,
     #[serde(default)]
     limit: Vec<LimitSection>,
+    #[serde(default)]
+    budget: Vec<BudgetSection>,
+    #[serde(default)]
+    notify: Vec<NotifySection>,
+    approval_wait: Option<Text>,
     #[serde(default)]
     agent: BTreeMap<Text, agents::AgentSection>,
     #[serde(default)]
@@ -136,15 +145,30 @@ impl Config {
         let operations: Vec<_> =
             recipes.catalog.operation_names().chain(operation::MATCHABLE.iter().copied()).collect();
         let mut mistakes = Vec::new();
-        let sections = Sections { packs: &file.packs, rules: &file.rule, limits: &file.limit };
+        let sections =
+            Sections { packs: &file.packs, rules: &file.rule, limits: &file.limit, budgets: &file.budget };
         let policy = Policy::compile(&sections, &operations).map_err(|found| mistakes.extend(found));
         let agents = Agents::load(&file.agent, &mut inputs).map_err(|found| mistakes.push(found));
         let upstream = Upstream::configure(&file.upstream, &mut inputs).map_err(|found| mistakes.push(found));
         let credentials =
             Credentials::load(&file.credential, &mut inputs).map_err(|found| mistakes.push(found));
         let retention = Retention::configure(&file.checkpoints).map_err(|found| mistakes.push(found));
-        let (Ok(policy), Ok(agents), Ok(upstream), Ok(credentials), Ok(retention)) =
-            (policy, agents, upstream, credentials, retention)
+        let channels = file.notify.iter().map(|section| Channel::load(section, &mut inputs));
+        let channels = channels.collect::<Result<_, _>>().map_err(|found| mistakes.push(found));
+        let approval_wait = file
+            .approval_wait
+            .as_ref()
+            .map_or(Ok(APPROVAL_WAIT), duration)
+            .map_err(|found| mistakes.push(found));
+        let (
+            Ok(policy),
+            Ok(agents),
+            Ok(upstream),
+            Ok(credentials),
+            Ok(retention),
+            Ok(channels),
+            Ok(approval_wait),
+        ) = (policy, agents, upstream, credentials, retention, channels, approval_wait)
         else {
             return Err(report(mistakes));
         };
@@ -162,6 +186,8 @@ impl Config {
             secret_files: inputs.secret_files,
             credentials,
             retention,
+            channels,
+            approval_wait,
         })
     }
 
@@ -206,6 +232,8 @@ impl Inputs {
         Ok(text)
     }
 }
+
+const APPROVAL_WAIT: std::time::Duration = std::time::Duration::from_secs(45);
 
 /// The policy that applies where there is no file, and what `veda init` writes.
 pub(crate) const STARTER: &str = include_str!("starter.toml");

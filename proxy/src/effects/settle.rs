@@ -13,6 +13,7 @@ use veda_verifiers::{Evidence, Recipe, Reply};
 use super::api::{Access, readback};
 use super::{Locks, Plan};
 use crate::gateway::Gateway;
+use crate::notify::{self, Notice, Occasion};
 use crate::records::{Detail, Outcome, Verified, event};
 use crate::store::{Job, JobState, now};
 use crate::{blocking, redact};
@@ -144,5 +145,9 @@ pub(super) fn record_verdict(gateway: &Gateway, job: &Job, evidence: Evidence) -
     };
     let detail = Detail { evidence: Some(evidence), time: Some(time.clone()), ..Detail::of(job.call) };
     gateway.ledger.append(&entry, Some(&detail))?.write()?;
+    if ruling.verdict() == Verdict::Fail {
+        let (agent, target) = (&*job.agent, job.target.as_str());
+        notify::send(gateway, &Notice { occasion: Occasion::Fail, agent, call: Some(job.call), target });
+    }
     Ok(ruling)
 }

@@ -40,6 +40,8 @@ pub(crate) async fn run(
     let (mut parts, body) = request.into_parts();
     let is_grpc =
         parts.version == Version::HTTP_2 && media_type(&parts.headers).starts_with("application/grpc");
+    let is_npm =
+        parts.headers.get(header::USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"npm/"));
     let upgrade = parts.extensions.remove::<OnUpgrade>();
     let mut upload = Upload::new(body, &parts.headers);
     let (mut intake, mut inspection) = (Intake::new(caller), None);
@@ -59,6 +61,7 @@ pub(crate) async fn run(
         (Ok(Answered::Forwarded(answer, completion)), None) => relay(answer, completion, upgrade),
         (Ok(Answered::Planned), None) => problem::planned(reply.call),
         (Err(refusal), None) if is_grpc => problem::respond_grpc(&refusal),
+        (Err(refusal), None) if is_npm => problem::respond_npm(reply.call, &refusal),
         (Err(refusal), None) => problem::respond(Some(reply.call), &refusal),
     };
     problem::identified(response, reply.call)
@@ -98,6 +101,7 @@ async fn describe(
     if intake.recognised.as_ref().is_some_and(|recognised| recognised.resource().is_some()) {
         Box::pin(hold_for_recipe(intake, upload)).await?;
     }
+    intake.is_streamed = !upload.is_empty() && intake.raw_args.is_none() && intake.call.mcp.is_none();
     Ok(())
 }
 

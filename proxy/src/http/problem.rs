@@ -15,11 +15,18 @@ use crate::pipeline::{Caller, Intake, Pipeline};
 use crate::refusal::{Code, Refusal};
 
 pub(crate) fn respond(call: Option<Uuid>, refusal: &Refusal) -> Response {
-    let mut response = with_body(
-        refusal.code.status(),
-        "application/problem+json",
-        format!("{}\n", document(call, refusal)),
-    );
+    respond_with(&document(call, refusal), refusal)
+}
+
+/// npm shows only a member `error`. It is not for everyone: Stripe's SDK fails on one that is text.
+pub(super) fn respond_npm(call: Uuid, refusal: &Refusal) -> Response {
+    let mut document = document(Some(call), refusal);
+    document.as_object_mut().map(|members| members.insert("error".into(), refusal.to_string().into()));
+    respond_with(&document, refusal)
+}
+
+fn respond_with(document: &Value, refusal: &Refusal) -> Response {
+    let mut response = with_body(refusal.code.status(), "application/problem+json", format!("{document}\n"));
     let headers = response.headers_mut();
     headers.extend(refusal.retry_after.map(|wait| (header::RETRY_AFTER, wait.as_secs().into())));
     if refusal.code == Code::AgentUnknown {
@@ -146,8 +153,7 @@ fn document(call: Option<Uuid>, refusal: &Refusal) -> Value {
         "status": refusal.code.status().as_u16(),
         "code": refusal.code.as_str(),
         "detail": refusal.detail,
-        // The member that npm and many other clients show.
-        "error": refusal.to_string(),
+
         "rule": refusal.rule,
         "call": call,
         "hint": refusal.hint(),

@@ -1,4 +1,4 @@
-//! Rate limits, and the locks on what a write will change.
+//! Rate limits, budgets, and the locks on what a write will change.
 
 use std::sync::Arc;
 
@@ -15,13 +15,16 @@ pub(super) struct Admitted {
     _sealed: (),
 }
 
-pub(super) async fn admit(case: &mut Case, decided: Decided) -> Result<Admitted, Refusal> {
+pub(super) async fn admit(case: &mut Case, mut decided: Decided) -> Result<Admitted, Refusal> {
     let (gateway, config) = (Arc::clone(&case.gateway), Arc::clone(&case.intake.caller.config));
     let taken = match config.policy.limits(&case.intake.call, case.effect) {
         Ok(limits) => gateway.rates.take(&gateway.store, &limits, &case.intake.call).await,
         Err(denial) => Err(denial.into()),
     };
     taken.or_else(|refusal| case.object(refusal))?;
+    if !decided.charges.is_empty() {
+        Box::pin(super::budget::reserve(case, std::mem::take(&mut decided.charges))).await?;
+    }
     let stamp = stamp::stamp(case, &decided);
     let on_disk = case
         .intake

@@ -4,7 +4,7 @@ use veda_policies::address::Reach;
 use veda_policies::{Effect, Grant};
 
 use super::validate::Validated;
-use super::{Case, protect};
+use super::{Case, budget, protect};
 use crate::refusal::{Code, Refusal};
 use crate::upstream::Route;
 
@@ -15,10 +15,12 @@ pub(super) struct Decided {
     pub(super) accepts_no_undo: bool,
     pub(super) reach: Reach,
     pub(super) stamps: bool,
+    /// What admitting it will cost.
+    pub(super) charges: Vec<crate::store::Charge>,
     _sealed: (),
 }
 
-pub(super) async fn decide(case: &mut Case, _: Validated) -> Result<Decided, Refusal> {
+pub(super) async fn decide(case: &mut Case, _: &Validated) -> Result<Decided, Refusal> {
     let view = case.gateway.watch.view()?;
     view.check_halt(&case.intake.call.agent)?;
     protect::check(case)?;
@@ -41,6 +43,10 @@ pub(super) async fn decide(case: &mut Case, _: Validated) -> Result<Decided, Ref
     };
     let grant = match granted {
         Ok(grant) => grant,
+        // A person has named this very host.
+        Err(refusal) if refusal.code == Code::NoMatchingRule && case.approver.is_some() => {
+            Grant { reach: Reach::Named, ..Grant::none(case.effect) }
+        }
         Err(refusal) => {
             case.object(refusal)?;
             Grant { irreversible: true, reach: Reach::Observed, ..Grant::none(case.effect) }
@@ -50,7 +56,16 @@ pub(super) async fn decide(case: &mut Case, _: Validated) -> Result<Decided, Ref
     let has_resource =
         case.intake.recognised.as_ref().is_some_and(|recognised| recognised.resource().is_some());
     let can_be_undone = case.is_checkpointed_on_disk() || (case.effect == Effect::Reversible && has_resource);
-    if case.effect != Effect::Read && !can_be_undone && !grant.irreversible {
+    let asks_for_a_person = case.presented.as_ref().is_some_and(|envelope| {
+        envelope.member("governance", "human_approval_required") == Some(&true.into())
+    });
+    if case.approver.is_none() && (grant.held_by.is_some() || asks_for_a_person) {
+        let held = Code::ApprovalPending.because("this call waits for a person's approval");
+        case.object(Refusal { rule: grant.held_by, ..held })?;
+    }
+    // An approver is told whether the call can be undone, and accepts only that.
+    let accepts_no_undo = grant.irreversible || (case.approver.is_some() && !can_be_undone);
+    if case.effect != Effect::Read && !can_be_undone && !accepts_no_undo {
         case.object(
             Code::CheckpointUnavailable
                 .because("this call may change something, and there is no way to undo it"),
@@ -69,7 +84,10 @@ pub(super) async fn decide(case: &mut Case, _: Validated) -> Result<Decided, Ref
         }
         None => None,
     };
-    // No data class or budget can be configured, so every call that gets here is within them.
-    (case.gates.legal_cleared, case.gates.budget_cleared) = (true, true);
-    Ok(Decided { route, accepts_no_undo: grant.irreversible, reach, stamps: grant.stamps, _sealed: () })
+    // No data class can be configured, so every call that gets here is within them.
+    case.gates.legal_cleared = true;
+    let priced = budget::price(case);
+    case.gates.budget_cleared = priced.as_ref().is_ok_and(Vec::is_empty);
+    let charges = priced.or_else(|refusal| case.object(refusal).map(|()| Vec::new()))?;
+    Ok(Decided { route, accepts_no_undo, reach, stamps: grant.stamps, charges, _sealed: () })
 }

@@ -3,6 +3,8 @@
 //! Each stage takes the value that only the stage before it can make, so none can be skipped.
 
 mod admit;
+mod approval;
+mod budget;
 mod checkpoint;
 pub(crate) mod classify;
 mod decide;
@@ -50,6 +52,8 @@ pub(crate) struct Intake {
     pub(crate) raw_args: Option<Bytes>,
     /// There is no more to the body than `raw_args`.
     pub(crate) is_body_read: bool,
+    /// It has a body that nothing has read.
+    pub(crate) is_streamed: bool,
     pub(crate) recognised: Option<Recognised>,
     /// The server itself, for a recipe that reads back through its tools.
     pub(crate) tools: Option<Arc<dyn ToolLine>>,
@@ -88,6 +92,7 @@ impl Intake {
             envelope: None,
             raw_args: None,
             is_body_read: false,
+            is_streamed: false,
             tools: None,
             workspace: None,
             shell: None,
@@ -163,16 +168,31 @@ impl<T: Tool> tower::Service<(Intake, T)> for Pipeline {
 
     fn call(&mut self, (intake, tool): (Intake, T)) -> Self::Future {
         let case = Case::open(Arc::clone(&self.0), intake);
-        Box::pin(async move { Ok(Reply { call: case.id, result: process(case, tool).await }) })
+        Box::pin(async move { Ok(process(case, tool).await) })
     }
 }
 
-async fn process<T: Tool>(mut case: Box<Case>, tool: T) -> Result<Answered<T::Answer>, Refusal> {
+async fn process<T: Tool>(mut case: Box<Case>, tool: T) -> Reply<T::Answer> {
     let judged = async {
         let validated = validate::validate(&mut case).await?;
-        decide::decide(&mut case, validated).await
+        loop {
+            match decide::decide(&mut case, &validated).await {
+                Err(refusal) if refusal.code.is_approvable() && case.approver.is_none() => {
+                    Box::pin(approval::seek(&mut case, refusal)).await?;
+                }
+                decided => return decided,
+            }
+        }
     }
     .await;
+    Reply { call: case.id, result: carry_out(case, judged, tool).await }
+}
+
+async fn carry_out<T: Tool>(
+    mut case: Box<Case>,
+    judged: Result<decide::Decided, Refusal>,
+    tool: T,
+) -> Result<Answered<T::Answer>, Refusal> {
     let decided = record::if_refused(&case, judged).await?;
     if case.phase == Phase::Plan {
         return record::plan(&case, &decided).await.map(|()| Answered::Planned);
@@ -184,9 +204,16 @@ async fn process<T: Tool>(mut case: Box<Case>, tool: T) -> Result<Answered<T::An
             checkpoint::checkpoint(&mut case, admitted).await
         }
         .await;
-        let checkpointed = record::if_refused(&case, prepared).await?;
-        let recorded = record::intent(&case, checkpointed).await?;
-        forward::forward(&case, recorded, tool).await
+        let result = async {
+            let checkpointed = record::if_refused(&case, prepared).await?;
+            let recorded = record::intent(&case, checkpointed).await?;
+            forward::forward(&case, recorded, tool).await
+        }
+        .await;
+        if !case.charges.is_empty() && budget::is_unspent(&result) {
+            Box::pin(budget::release(&mut case)).await;
+        }
+        result
     };
     match tasks {
         // A write has its own task, so a client that hangs up cannot lose its outcome or free its lock.
@@ -215,6 +242,13 @@ struct Case {
     overlooked: Option<Refusal>,
     /// The change to its tool's definition that awaits approval.
     change: Option<String>,
+    /// What a person's answer would be filed under.
+    approval_key: Option<String>,
+    approver: Option<String>,
+    /// It was recorded when it was held, and nothing has come of that.
+    is_recorded: bool,
+    /// What it has been charged.
+    charges: Vec<crate::store::Charge>,
     edits: stamp::Edits,
     waits: bool,
 }
@@ -233,6 +267,10 @@ impl Case {
             rule: None,
             overlooked: None,
             change: None,
+            approval_key: None,
+            approver: None,
+            is_recorded: false,
+            charges: Vec::new(),
             edits: stamp::Edits::default(),
             waits: false,
             intake,

@@ -47,7 +47,9 @@ pub(super) async fn plan(case: &Case, _: &Decided) -> Result<(), Refusal> {
 
 /// The call is refused whether or not this can be recorded.
 pub(super) async fn refusal(case: &Case, refusal: &Refusal) {
-    let _ = write(case, Kind::Refused(refusal)).await;
+    if !case.is_recorded {
+        let _ = write(case, Kind::Refused(refusal)).await;
+    }
 }
 
 pub(super) async fn if_refused<T>(case: &Case, result: Result<T, Refusal>) -> Result<T, Refusal> {
@@ -103,7 +105,9 @@ fn append(case: &Case, kind: Kind<'_>) -> io::Result<veda_ledger::Ticket> {
         }
         Kind::Planned => (event::PLANNED, Status::Success, passed, case.overlooked.as_ref(), None, None),
         Kind::Refused(refusal) => {
-            (event::REFUSED, Status::Blocked, Decision::Refused, Some(refusal), None, None)
+            let decision =
+                if refusal.code == Code::ApprovalPending { Decision::Held } else { Decision::Refused };
+            (event::REFUSED, Status::Blocked, decision, Some(refusal), None, None)
         }
     };
     let time = veda_ledger::timestamp(Timestamp::now());
@@ -137,6 +141,7 @@ fn detail(case: &Case, objection: Option<&Refusal>) -> Option<Detail> {
         reason: objection.map(|refusal| redact::text(redact::start_of(&refusal.detail, 4096)).into_owned()),
         presented: case.presented.as_ref().map(|envelope| redact::value(&envelope.clone().into_value())),
         change: case.change.clone(),
+        approval_key: case.approval_key.clone().filter(|_| objection.is_some()),
         ..Detail::of(case.id)
     };
     (detail.args.is_some() || detail.query.is_some() || detail.reason.is_some() || detail.presented.is_some())

@@ -19,6 +19,7 @@ pub(super) fn seal<'a>(
     let (intake, keys) = (&case.intake, &case.gateway.keys);
     let call = &intake.call;
     let data = CallData {
+        approver: case.approver.as_deref(),
         args: case.edits.body.as_ref().or(intake.raw_args.as_ref()).map(|bytes| keys.digest(bytes)),
         effect: case.effect,
         parent,

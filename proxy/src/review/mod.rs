@@ -1,6 +1,7 @@
 //! Questions about what was recorded. Readers keep the index up to date; the proxy never touches it.
 
 mod index;
+mod proposal;
 mod query;
 mod report;
 mod span;
@@ -10,6 +11,7 @@ use anyhow::Result;
 use rusqlite::Connection;
 use serde::Serialize;
 
+pub(crate) use self::proposal::rule_for;
 pub(crate) use self::query::{CallDetail, Filter, Group};
 pub(crate) use self::report::Report;
 use crate::home::Home;

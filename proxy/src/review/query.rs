@@ -64,6 +64,8 @@ pub(crate) struct CallDetail {
     pub(crate) children: Vec<CallRecord>,
     #[serde(skip)]
     pub(crate) change: Option<String>,
+    #[serde(skip)]
+    pub(crate) approval_key: Option<String>,
 }
 
 impl Review {
@@ -197,6 +199,7 @@ impl Review {
             presented: detail.presented,
             evidence: detail.evidence,
             change: detail.change,
+            approval_key: detail.approval_key,
             record,
             spans,
         })

@@ -29,7 +29,7 @@ impl Report {
     pub(crate) fn new(review: &Review, store: &Store, subject: Subject) -> Result<Self> {
         let all = Filter::from(subject.clone());
         let refusals = review.groups(&Filter { is_refused: true, ..all.clone() })?;
-        let decided = |decision: &str| {
+        let decided = |decision: &str| -> u32 {
             refusals.iter().filter(|group| group.example.decision == decision).map(|group| group.calls).sum()
         };
         let writes = review.calls(&Filter { is_write: true, ..all.clone() })?;
@@ -49,7 +49,7 @@ impl Report {
         };
         Ok(Self {
             allowed: review.count(&all)? - refusals.iter().map(|group| group.calls).sum::<u32>(),
-            refused: decided("refused"),
+            refused: decided("refused") + decided("held"),
             would_refuse: decided("would_refuse"),
             pass: judged("PASS"),
             fail: judged("FAIL"),

@@ -1,6 +1,8 @@
 //! What processes share. Each subject has a file that states its logic once, in portable SQL; a
 //! [`Database`] only runs transactions.
 
+mod approvals;
+mod budgets;
 mod halts;
 mod jobs;
 mod locks;
@@ -18,6 +20,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub(crate) use self::approvals::{OPEN_FOR, Standing};
+pub(crate) use self::budgets::Charge;
 pub(crate) use self::halts::{EVERY_AGENT, Halt};
 pub(crate) use self::jobs::{Job, JobState};
 pub(crate) use self::pins::ToolChange;

@@ -28,11 +28,7 @@ impl Store {
             [request.every, request.term].map(|length| i64::try_from(length.as_millis()).unwrap_or_default());
         self.transact(Access::Fleeting(counter), |sql| {
             let now = now();
-            let expired: Vec<i64> = sql.column(
-                "DELETE FROM rate_leases WHERE counter = ?1 AND usable_until < ?2 RETURNING tokens",
-                (counter, now - every),
-            )?;
-            let counted = add(sql, counter, -expired.iter().sum::<i64>(), 0)?;
+            let counted = counted_since(sql, counter, now - every)?;
             let tokens =
                 u32::try_from(i64::from(request.calls) - counted).unwrap_or_default().min(request.wanted);
             if tokens == 0 {
@@ -46,20 +42,17 @@ impl Store {
                 return Ok(Lease::Exhausted { retry_after: Duration::from_millis(wait.unsigned_abs()) });
             }
             let id = Uuid::new_v4();
-            sql.execute(
-                "INSERT INTO rate_leases (id, counter, tokens, usable_until) VALUES (?1, ?2, ?3, ?4)",
-                (id, counter, tokens, now + term),
-            )?;
-            add(sql, counter, tokens.into(), now + term + every)?;
+            count_lease(sql, id, counter, tokens.into(), now + term, every)?;
             Ok(Lease::Granted { id, tokens })
         })
     }
 
-    pub(crate) fn return_tokens(&self, counter: &str, lease: Uuid, unused: u32) -> Result<()> {
+    pub(crate) fn return_tokens(&self, counter: &str, lease: Uuid, unused: impl Into<i64>) -> Result<()> {
+        let unused = unused.into();
         self.transact(Access::Fleeting(counter), |sql| {
             if sql.execute("UPDATE rate_leases SET tokens = tokens - ?2 WHERE id = ?1", (lease, unused))? == 1
             {
-                add(sql, counter, -i64::from(unused), 0)?;
+                add(sql, counter, -unused, 0)?;
             }
             Ok(())
         })
@@ -83,6 +76,30 @@ impl Store {
             })
         })
     }
+}
+
+/// Forgets the leases that ended before `start`, and gives the total of the rest.
+pub(super) fn counted_since(sql: &mut Sql<'_>, counter: &str, start: i64) -> Result<i64> {
+    let expired: Vec<i64> = sql.column(
+        "DELETE FROM rate_leases WHERE counter = ?1 AND usable_until < ?2 RETURNING tokens",
+        (counter, start),
+    )?;
+    add(sql, counter, -expired.iter().sum::<i64>(), 0)
+}
+
+pub(super) fn count_lease(
+    sql: &mut Sql<'_>,
+    id: Uuid,
+    counter: &str,
+    tokens: i64,
+    usable_until: i64,
+    every: i64,
+) -> Result<()> {
+    sql.execute(
+        "INSERT INTO rate_leases (id, counter, tokens, usable_until) VALUES (?1, ?2, ?3, ?4)",
+        (id, counter, tokens, usable_until),
+    )?;
+    add(sql, counter, tokens, usable_until + every).map(drop)
 }
 
 /// Keeps the total beside the leases, so that leasing costs the same however many there are.

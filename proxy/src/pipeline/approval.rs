@@ -1,0 +1,101 @@
+//! A person's say over a call that a rule holds, or that is refused for want of a rule or a checkpoint.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::sync::Semaphore;
+use uuid::Uuid;
+
+use super::{Case, record};
+use crate::notify::{self, Notice, Occasion};
+use crate::refusal::{Code, Refusal};
+use crate::store::Standing;
+
+/// Ends well only with an approval in hand, after which the call must be decided again.
+pub(super) async fn seek(case: &mut Case, refusal: Refusal) -> Result<(), Refusal> {
+    let is_held = refusal.code == Code::ApprovalPending;
+    let Some(key) = key(case) else { return Err(refusal) };
+    case.approval_key = Some(key.clone());
+    // Most refusals are never answered, and do not wait for the store.
+    if case.phase == veda_handoff::Phase::Plan
+        || !(is_held || case.gateway.watch.view()?.answered.contains(&key))
+    {
+        return Err(refusal);
+    }
+    let mut standing = claim(case, &key).await?;
+    if is_held && matches!(standing, Standing::New | Standing::Pending) {
+        record::refusal(case, &refusal).await;
+        case.is_recorded = true;
+        if standing == Standing::New {
+            let (agent, target) = (&*case.intake.call.agent, case.target.as_str());
+            notify::send(
+                &case.gateway,
+                &Notice { occasion: Occasion::Held, agent, call: Some(case.id), target },
+            );
+        }
+        let waiting = tokio::time::timeout(case.intake.caller.config.approval_wait, wait(case, &key));
+        // A claim is not raced against the clock: one that was cut off would use the approval up.
+        if !waiting.await.unwrap_or(false) {
+            return Err(refusal);
+        }
+        standing = claim(case, &key).await?;
+        if matches!(standing, Standing::New | Standing::Pending) {
+            return Err(refusal);
+        }
+        // What happens now is a call of its own, under the policy as it is now.
+        (case.id, case.is_recorded) = (Uuid::new_v4(), false);
+        case.intake.caller.config = case.gateway.config.load_full();
+    }
+    match standing {
+        Standing::Approved(by) => case.approver = Some(by),
+        Standing::Rejected(by) => {
+            return Err(Code::ApprovalRejected.because(format!("{by} rejected this call")));
+        }
+        Standing::New | Standing::Pending => return Err(refusal),
+    }
+    Ok(())
+}
+
+async fn claim(case: &Case, key: &str) -> Result<Standing, Refusal> {
+    let key = key.to_owned();
+    Ok(case.gateway.store.run(move |store| store.claim_approval(&key)).await?)
+}
+
+/// Whether an answer came. It holds no lock, slot or budget meanwhile.
+async fn wait(case: &Case, key: &str) -> bool {
+    static PLACES: Semaphore = Semaphore::const_new(MAX_WAITING);
+    let Ok(_place) = PLACES.try_acquire() else { return false };
+    while !case.gateway.draining.is_cancelled() {
+        // The first look is at a view taken after the claim, so it shows no answer that is used up.
+        tokio::time::sleep(crate::watch::POLL_INTERVAL + Duration::from_millis(50)).await;
+        let Ok(view) = case.gateway.watch.view() else { return false };
+        if view.check_halt(&case.intake.call.agent).is_err() {
+            return false;
+        } else if view.answered.contains(key) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Names the agent and all that it asks for. A body that was not read cannot be vouched for.
+fn key(case: &Case) -> Option<String> {
+    let (intake, call) = (&case.intake, &case.intake.call);
+    let mut args = call.args.json().cloned();
+    args.iter_mut().for_each(serde_json::Value::sort_all_objects);
+    let bytes =
+        intake.raw_args.as_ref().filter(|_| args.is_none()).map(|bytes| case.gateway.keys.digest(bytes));
+    let query = call.http.as_ref().map(|http| &http.query);
+    let whole = json!([
+        &*call.agent,
+        call.target(),
+        &*call.operation,
+        query,
+        args,
+        bytes,
+        format!("{:?}", intake.workspace)
+    ]);
+    (!intake.is_streamed).then(|| case.gateway.keys.digest(whole.to_string().as_bytes()))
+}
+
+const MAX_WAITING: usize = 256;
