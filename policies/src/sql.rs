@@ -153,6 +153,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_endless_chain_of_any_operator_is_unknown() {
+        for operator in ["xor", "+", "div", "collate"] {
+            let analysis = analyse(&format!("select 1{}", format!(" {operator} a").repeat(50_000)));
+            assert!(analysis.kinds.contains("unknown"), "{operator}");
+        }
+    }
+
+    #[test]
     fn reads_are_told_from_all_else() {
         for sql in [
             "select count(*) from t where note = 'drop table t; --';",

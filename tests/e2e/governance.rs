@@ -91,6 +91,26 @@ fn a_call_without_a_rule_can_be_approved_once_or_always_but_a_denied_one_cannot(
 }
 
 #[test]
+fn a_request_dressed_as_mcp_gets_past_no_rule_on_its_body() {
+    let small =
+        "[[rule]]\nhost = '127.0.0.1'\nwhen = 'args.amount < 5'\naction = 'allow'\nirreversible = true\n";
+    let bodies = [
+        r#"{"amount":99,"method":"card"}"#,
+        r#"{"amount":99,"jsonrpc":"2.0","id":1,"method":"ping"}"#,
+        r#"{"amount":99,"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a","arguments":{"amount":1}}}"#,
+    ];
+    for rules in [small.to_owned(), format!("{OPEN}{HOLD}"), format!("{OPEN}{BUDGET}")] {
+        let (origin, veda) = (Origin::echo(), Veda::new(&rules));
+        let sidecar = veda.serve(&[]);
+        for body in bodies {
+            let reply =
+                sidecar.request(&format!("POST {}", origin.url("/pay")), &["Mcp-Session-Id: x"], body);
+            assert_eq!((reply.header("Veda-Code"), origin.connections()), ("REQUEST_AMBIGUOUS", 0), "{body}");
+        }
+    }
+}
+
+#[test]
 fn a_wrapped_tool_is_held_too() {
     let rules = "approval_wait = '10ms'\n[[rule]]\nserver = 'files'\naction = 'allow'\n[[rule]]\ntool = 'write_file'\naction = 'hold'";
     let veda = Veda::new(rules);

@@ -124,7 +124,10 @@ class Pki:
         stem = "_".join(names) or "loopback"
         names = ",".join(f"DNS:{name}" for name in (*names, "localhost"))
         if not (self.folder / f"{stem}.pem").exists():
-            extensions = [f"subjectAltName={names},IP:127.0.0.1,IP:::1", "basicConstraints=CA:FALSE"]
+            extensions = [
+                f"subjectAltName={names},IP:127.0.0.1,IP:::1",
+                "basicConstraints=CA:FALSE",
+            ]
             self._issue(stem, *extensions, issuer=["-CA", "ca.pem", "-CAkey", "ca.key"])
         return self.folder / f"{stem}.pem", self.folder / f"{stem}.key"
 

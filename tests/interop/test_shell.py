@@ -214,12 +214,26 @@ def test_an_mcp_shell_tool_gets_the_same_answers(rig):
     assert outcome(peer, "run_command", command="ls", cwd="..") == "SHELL_TRAVERSAL"
     assert outcome(peer, "run_command", command="cat", args=[".env"]) == "SHELL_SENSITIVE_PATH"
     assert outcome(peer, "run_command", command="ls", env={"A": "1"}) == "SHELL_UNSUPPORTED"
+    for arguments, code in [
+        ({"command": ["sort", "a -o victim"]}, "SHELL_UNSUPPORTED"),
+        ({"command": "ls", "cwd": ".", "directory": "/"}, "SHELL_UNSUPPORTED"),
+        ({"command": "cat ../f", "cwd": "src"}, "SHELL_TRAVERSAL"),
+        ({"command": "grep -e -- -f.env f"}, "SHELL_SENSITIVE_PATH"),
+    ]:
+        assert outcome(peer, "run_command", **arguments) == code, arguments
     assert len(rig.script.called()) == len(READS) + 1
 
 
 @as_one_user
 @pytest.mark.parametrize(
-    "line", ["grep -r x .", "grep -rv -e f", "grep -rv -m 9 f", "rg -uuv -e f"]
+    "line",
+    [
+        "grep -r x .",
+        "grep -rv -e f",
+        "grep -rv -m 9 f",
+        "rg -uuv -e f",
+        "grep -r x --exclude-dir f",
+    ],
 )
 def test_an_mcp_shell_tool_may_not_search_a_folder_with_secrets(rig, line):
     rig.script.define("run_command")

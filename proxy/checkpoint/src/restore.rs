@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cap_std::fs::{DirBuilder, DirBuilderExt, OpenOptions, OpenOptionsExt};
 
 use crate::snapshot::RawPath;
+use crate::vault::sync_whole_disk;
 use crate::walk::Anchor;
 use crate::{Change, Digest, Error, Node, Snapshot, Vault, at, changes};
 
@@ -113,12 +114,28 @@ impl Vault {
             }
             .map_err(at(path))?;
         }
+        let mut drafts = Vec::new();
         for step in &steps {
             match step.before {
                 Some(Node::Folder { .. }) if is_folder(now.get(step.path)) => {}
-                Some(node) => self.place(&anchor, step.path, node)?,
+                Some(node) => {
+                    drafts.extend(self.draft(&anchor, step.path, node)?.map(|draft| (step.path, draft)))
+                }
                 None => {}
             }
+        }
+        // No name leads to a copy before its content is on the disk.
+        sync(
+            &anchor,
+            before.root(),
+            drafts
+                .iter()
+                .filter(|(_, draft)| draft.is_file)
+                .map(|(path, draft)| (*path, draft.name.as_path()))
+                .collect(),
+        )?;
+        for (path, draft) in &drafts {
+            anchor.dir.rename(&draft.name, &anchor.dir, anchor.relative(path)).map_err(at(path))?;
         }
         // Modes go on last, so that a read-only folder can be filled first.
         for step in steps.iter().rev().chain(&closed) {
@@ -127,27 +144,30 @@ impl Vault {
                 folder.and_then(|folder| finish(folder.into_std(), *mode, *owner)).map_err(at(step.path))?;
             }
         }
-        let folders: BTreeSet<_> = steps.iter().filter_map(|step| step.path.parent()).collect();
-        for folder in folders.into_iter().filter(|folder| folder.is_dir()) {
-            anchor
-                .dir
-                .open(anchor.relative(folder))
-                .and_then(|handle| handle.sync_all())
-                .map_err(at(folder))?;
-        }
-        Ok(())
+        let folders: BTreeSet<_> = steps.iter().flat_map(|step| step.path.ancestors().take(2)).collect();
+        let is_folder = |path: &&Path| path.symlink_metadata().is_ok_and(|found| found.is_dir());
+        sync(
+            &anchor,
+            before.root(),
+            folders.into_iter().filter(is_folder).map(|path| (path, anchor.relative(path))).collect(),
+        )
     }
 
-    fn place(&self, anchor: &Anchor, path: &Path, node: &Node) -> Result<(), Error> {
+    /// Makes a folder in its place, and anything else beside it.
+    fn draft(&self, anchor: &Anchor, path: &Path, node: &Node) -> Result<Option<Draft>, Error> {
         let name = anchor.relative(path);
         // The same name on every attempt, so that one left by a crash is replaced.
         let draft =
             name.with_file_name(format!("{DRAFT}{}", Digest::of(name.as_os_str().as_encoded_bytes())));
         let _ = anchor.dir.remove_file(&draft);
         match node {
-            Node::LeftOut => return Ok(()),
+            Node::LeftOut => return Ok(None),
             Node::Folder { .. } => {
-                return anchor.dir.create_dir_with(name, DirBuilder::new().mode(0o700)).map_err(at(path));
+                return anchor
+                    .dir
+                    .create_dir_with(name, DirBuilder::new().mode(0o700))
+                    .map(|()| None)
+                    .map_err(at(path));
             }
             Node::Link { target } => anchor.dir.symlink_contents(&target.0, &draft).map_err(at(path))?,
             Node::File { mode, owner, sha256, .. } => {
@@ -158,7 +178,26 @@ impl Vault {
                 finish(file, *mode, *owner).map_err(at(path))?;
             }
         }
-        anchor.dir.rename(&draft, &anchor.dir, name).map_err(at(path))
+        Ok(Some(Draft { name: draft, is_file: matches!(node, Node::File { .. }) }))
+    }
+}
+
+struct Draft {
+    name: PathBuf,
+    is_file: bool,
+}
+
+/// Each item is a path, and the name under `anchor` to sync for it. What cannot be opened again, for
+/// its mode, is synced with the whole disk.
+fn sync(anchor: &Anchor, root: &Path, items: Vec<(&Path, &Path)>) -> Result<(), Error> {
+    let each = || {
+        items.iter().try_for_each(|(path, name)| {
+            anchor.dir.open(name).and_then(|file| file.sync_all()).map_err(at(path))
+        })
+    };
+    match items.len() {
+        64.. if sync_whole_disk(root) => Ok(()),
+        _ => each().or_else(|error| if sync_whole_disk(root) { Ok(()) } else { Err(error) }),
     }
 }
 
@@ -193,8 +232,7 @@ fn finish(file: std::fs::File, mode: u32, (user, group): (u32, u32)) -> io::Resu
     // Only root may give a file away. Anyone else keeps it, and it must not then run as them.
     let is_owned =
         (metadata.uid(), metadata.gid()) == (user, group) || fchown(&file, Some(user), Some(group)).is_ok();
-    file.set_permissions(PermissionsExt::from_mode(if is_owned { mode } else { mode & !SET_ID }))?;
-    file.sync_all()
+    file.set_permissions(PermissionsExt::from_mode(if is_owned { mode } else { mode & !SET_ID }))
 }
 
 /// Equal but for ownership, which not everyone can restore.

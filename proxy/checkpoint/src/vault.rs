@@ -329,7 +329,7 @@ fn reflink(draft: &NamedTempFile, file: &File) -> bool {
 }
 
 /// One call in place of thousands.
-fn sync_whole_disk(folder: &Path) -> bool {
+pub(crate) fn sync_whole_disk(folder: &Path) -> bool {
     cfg_select! {
         target_os = "linux" => { File::open(folder).is_ok_and(|folder| rustix::fs::syncfs(folder).is_ok()) }
         _ => { (folder, false).1 }

@@ -56,15 +56,14 @@ fn collect(gateway: &Gateway) -> Result<()> {
     let (keep, vault) = (gateway.config.load().retention.keep, gateway.vault());
     gateway.store.expire_jobs(keep)?;
     let (mut snapshots, mut blobs) = (HashSet::new(), HashSet::new());
-    for job in gateway.store.jobs_with_checkpoints()? {
-        match job.plan {
-            Plan::Files(plan) => {
-                snapshots.extend(plan.saved.iter().flat_map(|file| [Some(file.before), file.after]).flatten())
-            }
-            Plan::Api(plan) => blobs
-                .extend([plan.before, plan.after].into_iter().flatten().flat_map(super::api::State::digests)),
+    gateway.store.each_job_with_a_checkpoint(|job| match job.plan {
+        Plan::Files(plan) => {
+            snapshots.extend(plan.saved.iter().flat_map(|file| [Some(file.before), file.after]).flatten())
         }
-    }
+        Plan::Api(plan) => {
+            blobs.extend([plan.before, plan.after].into_iter().flatten().flat_map(super::api::State::digests))
+        }
+    })?;
     Ok(vault.sweep(snapshots, blobs, keep)?)
 }
 

@@ -208,15 +208,24 @@ impl Store {
         })
     }
 
-    /// Those whose checkpoints may yet be needed. An undone call is undoable again once its undo is undone.
-    pub(crate) fn jobs_with_checkpoints(&self) -> Result<Vec<Job>> {
-        let mut jobs = self.transact(Access::Read, |sql| Job::select(sql, "SELECT state, due_at, job FROM jobs WHERE state IN ('pending', 'undoable', 'undone') ORDER BY position DESC", ()))?;
-        let mut revivable = std::collections::HashSet::new();
-        jobs.retain(|job| {
-            let is_needed = job.state != JobState::Undone || revivable.contains(&job.call);
-            revivable.extend(job.undoes.filter(|_| is_needed));
-            is_needed
-        });
-        Ok(jobs)
+    /// Shows `visit` those whose checkpoints may yet be needed, a page at a time. An undone call is
+    /// undoable again once its undo is undone.
+    pub(crate) fn each_job_with_a_checkpoint(&self, mut visit: impl FnMut(Job)) -> Result<()> {
+        let query = "SELECT position, state, job FROM jobs WHERE position < ?1 AND state IN ('pending', 'undoable', 'undone')
+                     ORDER BY position DESC LIMIT 200";
+        self.transact(Access::Read, |sql| {
+            let (mut revivable, mut below) = (std::collections::HashSet::new(), Some(i64::MAX));
+            while let Some(start) = below.take() {
+                for (position, state, job) in sql.rows::<(i64, JobState, String)>(query, [start])? {
+                    let job: Job = serde_json::from_str(&job)?;
+                    below = Some(position);
+                    if state != JobState::Undone || revivable.contains(&job.call) {
+                        revivable.extend(job.undoes);
+                        visit(job);
+                    }
+                }
+            }
+            Ok(())
+        })
     }
 }

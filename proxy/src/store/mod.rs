@@ -42,7 +42,9 @@ impl Store {
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let store = self.clone();
+        // More would only queue for the database, each on a thread of its own.
+        static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(4);
+        let (store, _turn) = (self.clone(), TURNS.acquire().await);
         tokio::task::spawn_blocking(move || work(&store)).await.map_err(Error::new)?
     }
 
