@@ -20,6 +20,8 @@ pub(crate) struct Condition {
     variables: Vec<&'static str>,
     /// Each `args.field` and `query.field` that the expression names.
     fields: Vec<(&'static str, String)>,
+    /// A JSON Pointer to each argument that it passes to `int`.
+    counted: Vec<String>,
 }
 
 impl Condition {
@@ -73,7 +75,7 @@ impl Condition {
             ))
         };
         functions.add_function("sql", sql).map_err(|error| mistake(error.to_string()))?;
-        Ok(Self { program, functions, variables, fields: survey.fields })
+        Ok(Self { program, functions, variables, fields: survey.fields, counted: survey.counted })
     }
 
     pub(crate) fn reads_args(&self) -> bool {
@@ -101,6 +103,11 @@ impl Condition {
 
     fn evaluate(&self, reading: &Reading<'_>, converted: &ConvertedArgs) -> Result<cel::Value, String> {
         self.check_fields(reading)?;
+        // `int` would drop the fraction, so that 50.9 passed for 50.
+        let number_at = |pointer: &String| reading.args.json()?.pointer(pointer)?.as_f64();
+        if self.counted.iter().filter_map(number_at).any(|number| number.fract() != 0.0) {
+            return Err("`int` was given a number that is not whole; `double` takes any".into());
+        }
         let mut scope = self.functions.new_inner_scope();
         for name in &self.variables {
             scope.add_variable_from_value(*name, bind(name, reading, converted)?);
@@ -216,6 +223,7 @@ fn convert(value: &Value) -> cel::Value {
 #[derive(Default)]
 struct Survey {
     regexes: HashMap<String, Regex>,
+    counted: Vec<String>,
     fields: Vec<(&'static str, String)>,
 }
 
@@ -235,6 +243,7 @@ impl Survey {
                             .map_err(|error| format!("this is not a regular expression: {error}"))?;
                         self.regexes.insert(pattern.to_owned(), regex);
                     }
+                    ("int", [operand]) => self.counted.extend(pointer_into_args(operand)),
                     ("_[_]", [operand, key]) | ("@in", [key, operand]) => {
                         literal(key).map_or(Ok(()), |key| self.field(operand, key))?
                     }
@@ -276,6 +285,16 @@ impl Survey {
         );
         Ok(())
     }
+}
+
+fn pointer_into_args(node: &IdedExpr) -> Option<String> {
+    let (operand, key) = match &node.expr {
+        Expr::Ident(name) => return (name == "args").then(String::new),
+        Expr::Select(select) => (&*select.operand, select.field.as_str()),
+        Expr::Call(call) if call.func_name == "_[_]" => (call.args.first()?, literal(call.args.get(1)?)?),
+        _ => return None,
+    };
+    Some(format!("{}/{}", pointer_into_args(operand)?, key.replace('~', "~0").replace('/', "~1")))
 }
 
 fn literal(node: &IdedExpr) -> Option<&str> {

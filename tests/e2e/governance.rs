@@ -11,7 +11,7 @@ use crate::proxy::OPEN;
 
 const HOLD: &str = "[[rule]]\nname = 'ask'\nhost = '127.0.0.1'\npath = '/pay'\naction = 'hold'\n";
 const BUDGET: &str =
-    "[[budget]]\nname = 'spend'\npath = '/pay*'\namount = 'args.amount'\nmax = 100\nevery = '1h'\n";
+    "[[budget]]\nname = 'spend'\npath = '/pay*'\namount = 'int(args.amount)'\nmax = 100\nevery = '1h'\n";
 
 fn post(sidecar: &Sidecar, origin: &Origin, path: &str, body: &str) -> Reply {
     sidecar.request(&format!("POST {}", origin.url(path)), &["Content-Type: application/json"], body)
@@ -70,6 +70,13 @@ fn an_approval_serves_once_and_only_for_that_agent_and_those_arguments() {
     let replies = race(&sidecars, 3, |sidecar| post(sidecar, &origin, "/pay", r#"{"to":"a", "amount":7}"#));
     assert_eq!(replies.iter().filter(|reply| reply.status == 200).count(), 1);
 
+    veda.expect(1, &["approve", first.header("Veda-Call")]);
+
+    let long =
+        |number| post(&sidecars[0], &origin, "/pay", &format!(r#"{{"a":10000000000000000000{number}}}"#));
+    veda.expect(0, &["approve", long(1).header("Veda-Call")]);
+    assert_eq!([long(2).status, long(1).status], [403, 200]);
+
     veda.expect(0, &["reject", others[0].header("Veda-Call")]);
     let again = post(&sidecars[1], &origin, "/pay", r#"{"amount":8,"to":"a"}"#);
     assert_eq!(again.header("Veda-Code"), "APPROVAL_REJECTED");
@@ -82,6 +89,7 @@ fn a_call_without_a_rule_can_be_approved_once_or_always_but_a_denied_one_cannot(
     let get = |path| sidecar.get(&origin.url(path));
     veda.expect(1, &["approve", get("/never").header("Veda-Call")]);
     veda.expect(1, &["approve", post(&sidecar, &origin, "/unread", "{}").header("Veda-Call")]);
+    veda.expect(1, &["approve", get("/a?list").header("Veda-Call"), "--always"]);
     veda.expect(1, &["approve", get("/*").header("Veda-Call"), "--always"]);
     veda.expect(0, &["approve", get("/a").header("Veda-Call")]);
     assert_eq!([get("/a").status, get("/a").status], [200, 403]);
@@ -120,6 +128,19 @@ fn a_wrapped_tool_is_held_too() {
     assert!(veda.expect(0, &["approve", &held]).out.contains("it can be undone"));
     wrapper.call("write_file", write);
     assert_eq!(veda.read("work/made"), "x");
+}
+
+#[test]
+fn an_approved_command_runs_only_in_the_folder_that_was_shown() {
+    let veda = Veda::new("approval_wait = '10ms'\n[[rule]]\nprogram = 'rm'\naction = 'hold'");
+    let remove = |folder: &str| {
+        veda.write(&format!("work/{folder}/x"), "x");
+        let words = ["exec", "--cooperative", "--workspace", "..", "--", "rm x"];
+        veda.command(&words).current_dir(veda.path("work").join(folder)).output().unwrap().status.success()
+    };
+    assert!(!remove("a"));
+    assert!(veda.expect(0, &["approve", &veda.logged("call")[0]]).out.contains("work/a"));
+    assert_eq!([remove("b"), remove("a")], [false, true]);
 }
 
 #[test]

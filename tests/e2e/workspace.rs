@@ -35,6 +35,20 @@ fn disturb(root: &Path, random: &mut fastrand::Rng) {
 }
 
 #[test]
+fn an_old_file_under_a_new_name_is_not_the_runs_work() {
+    let veda = Veda::new("");
+    veda.write("work/old", "yesterday");
+    let contract =
+        veda.write("work/VERIFY.md", "```toml\n[[check]]\nname = 'report'\nfile = 'report'\n```\n");
+    for (status, script) in [(3, "cp old report"), (0, "echo today > report")] {
+        veda.expect(
+            status,
+            &["run", "--cooperative", "--workspace", ".", "--contract", &contract, "--", "sh", "-c", script],
+        );
+    }
+}
+
+#[test]
 fn an_undo_that_is_killed_at_any_point_resumes_and_loses_nothing() {
     for seed in 0..10 {
         let (veda, mut random) = (Veda::new(""), fastrand::Rng::with_seed(seed));

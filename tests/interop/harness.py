@@ -137,7 +137,17 @@ class Pki:
         return context
 
     def _issue(self, stem, *extensions, issuer=()):
-        words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2".split()
+        words = [
+            "req",
+            "-x509",
+            "-newkey",
+            "ec",
+            "-pkeyopt",
+            "ec_paramgen_curve:P-256",
+            "-noenc",
+            "-days",
+            "2",
+        ]
         words += ["-subj", f"/CN={stem[:60]}", "-keyout", f"{stem}.key", "-out", f"{stem}.pem"]
         words += [word for extension in extensions for word in ("-addext", extension)]
         subprocess.run(

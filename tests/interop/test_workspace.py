@@ -87,6 +87,14 @@ def test_undo_restores_what_the_run_made_unreadable_or_removed(veda, script):
     assert snapshot(veda.work) == before
 
 
+def test_later_work_in_a_folder_that_the_run_closed_stops_undo(veda):
+    run(veda, "echo changed > src/main.py; chmod 000 src")
+    (veda.work / "src").chmod(0o755)
+    (veda.work / "src" / "main.py").write_text("mine")
+    veda("undo", "last", "--yes", status=1)
+    assert (veda.work / "src" / "main.py").read_text() == "mine"
+
+
 def test_a_new_folder_with_an_ignored_one_inside_does_not_stop_undo(veda):
     run(veda, "echo changed > notes.txt; mkdir -p app/build; touch app/main.py app/build/output")
     veda("undo", "last", "--yes")

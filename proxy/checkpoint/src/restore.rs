@@ -25,6 +25,14 @@ impl Snapshot {
             {
                 return Err(Error::Conflict(path.to_owned()));
             }
+            // What the run left in a folder that it closed is not known, so nothing tells it from later work.
+            if new == Some(&Node::LeftOut)
+                && is_folder(old)
+                && is_folder(now)
+                && !self.under(path).skip(1).eq(before.under(path).skip(1))
+            {
+                return Err(Error::Conflict(path.to_owned()));
+            }
             // A folder that is to go must hold nothing that someone else put there.
             if is_folder(now)
                 && !is_folder(old)
@@ -43,7 +51,8 @@ impl Snapshot {
         let mut overtaken = self.clone();
         for change in changes(before, self) {
             overtaken.nodes.remove(change.path);
-            let whole = if is_folder(change.before) { 1 } else { usize::MAX };
+            let whole =
+                if is_folder(change.before) && change.after != Some(&Node::LeftOut) { 1 } else { usize::MAX };
             overtaken.nodes.extend(
                 now.under(change.path)
                     .take(whole)
@@ -65,7 +74,7 @@ impl Vault {
     /// replaced in one step, and everything is synced on return.
     pub fn restore(&self, before: &Snapshot, after: &Snapshot, now: &Snapshot) -> Result<(), Error> {
         now.permits_undo(before, after)?;
-        if let Some((after, now)) = reopen(before, after)? {
+        if let Some((after, now)) = reopen(before, after, now)? {
             return self.restore(before, &after, &now);
         }
         let mut steps = changes(before, after);
@@ -202,11 +211,15 @@ fn sync(anchor: &Anchor, root: &Path, items: Vec<(&Path, &Path)>) -> Result<(), 
 }
 
 /// Opens the folders that were left unreadable. Gives `after` with what they turn out to hold, and a fresh snapshot.
-fn reopen(before: &Snapshot, after: &Snapshot) -> Result<Option<(Snapshot, Snapshot)>, Error> {
+fn reopen(
+    before: &Snapshot,
+    after: &Snapshot,
+    now: &Snapshot,
+) -> Result<Option<(Snapshot, Snapshot)>, Error> {
     let mut closed = changes(before, after);
     closed.retain(|change| {
         is_folder(change.before)
-            && change.after == Some(&Node::LeftOut)
+            && now.get(change.path) == Some(&Node::LeftOut)
             && change.path.symlink_metadata().is_ok_and(|found| found.is_dir())
     });
     if closed.is_empty() {

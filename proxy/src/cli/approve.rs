@@ -107,31 +107,47 @@ fn find(gateway: &Gateway, id: &str) -> Result<CallDetail> {
     review.call(call)
 }
 
+fn asked_at(call: &CallDetail) -> Result<i64> {
+    Ok(call.record.time.parse::<jiff::Timestamp>()?.as_millisecond())
+}
+
 fn open_key(call: &CallDetail) -> Result<&str> {
-    let age = now() - call.record.time.parse::<jiff::Timestamp>()?.as_millisecond();
-    ensure!(age < OPEN_FOR, "this call is over an hour old; have the agent send it again");
+    ensure!(
+        now() - asked_at(call)? < OPEN_FOR,
+        "this call is over an hour old; have the agent send it again"
+    );
     call.approval_key.as_deref().context(
         "this call waits for no answer: it was sent, or a rule denies it, or its body was never read (a `hold` rule reads it)",
     )
 }
 
-/// The record comes first: no answer takes effect without one.
 fn answer(gateway: &Gateway, call: &CallDetail, is_approved: bool) -> Result<()> {
-    let key = open_key(call)?;
-    record(gateway, if is_approved { event::APPROVED } else { event::REJECTED }, &call.record.call)?;
-    Ok(gateway.store.answer(key, is_approved, &operator_name())?)
+    let note =
+        || record(gateway, if is_approved { event::APPROVED } else { event::REJECTED }, &call.record.call);
+    let is_open =
+        gateway.store.answer(open_key(call)?, asked_at(call)?, is_approved, &operator_name(), note)?;
+    ensure!(is_open, "this call was approved already, and that approval has been used");
+    Ok(())
 }
 
-fn record(gateway: &Gateway, event: &str, subject: &str) -> Result<()> {
+fn record(gateway: &Gateway, event: &str, subject: &str) -> std::io::Result<()> {
     let operator = operator_name();
-    let act = Act { by: Some(&operator), subject: Some(subject), ..Act::default() };
-    Ok(gateway.note(event, &operator, &gateway.process, act)?)
+    gateway.note(
+        event,
+        &operator,
+        &gateway.process,
+        Act { by: Some(&operator), subject: Some(subject), ..Act::default() },
+    )
 }
 
 fn lasting_rule(call: &CallDetail) -> Result<String> {
     ensure!(
         matches!(call.record.code.as_deref(), Some("NO_MATCHING_RULE" | "CHECKPOINT_UNAVAILABLE")),
         "an added rule would not help: `hold` and `deny` beat `allow`, so edit the rule that stopped this call"
+    );
+    ensure!(
+        call.query.is_none(),
+        "a rule for this URL would allow any query; write one with a `when` by hand"
     );
     rule_for(&call.record)
 }
@@ -145,11 +161,15 @@ fn describe(call: &CallDetail) -> String {
     };
     let parts = [("query", &call.query), ("arguments", &call.args)];
     let parts = parts.into_iter().filter_map(|(name, part)| Some(format!("{name}: {:#}\n", part.as_ref()?)));
+    let has_body =
+        call.handoff.as_ref().is_some_and(|envelope| envelope.pointer("/payload/data/args").is_some());
+    let unseen = (has_body && call.args.is_none())
+        .then(|| "it has a body that is neither JSON nor a form, and cannot be shown\n".into());
     format!(
         "{} asks for {}; {undo}\n{}",
         inert(&record.agent),
         inert(&record.target),
-        parts.collect::<String>()
+        parts.chain(unseen).collect::<String>()
     )
 }
 

@@ -56,11 +56,21 @@ pub(super) fn gather(
                 }
             })
             .collect();
+        let is_old = || {
+            let first = jobs
+                .iter()
+                .rev()
+                .find_map(|job| if let Plan::Files(plan) = &job.plan { Some(plan) } else { None });
+            first.is_some_and(|plan| files::held_before(&gateway.vault(), plan, *sha256))
+        };
         let evidence = match spans.first().zip(spans.last()) {
             _ if check.fresh == Some(false) => Evidence::Observed { state },
             Some(((_, left), (found, _))) => match (*found == Some(*sha256), *left == Some(*sha256)) {
                 (true, _) => Evidence::Void { cause: "the file is as the run found it".into() },
                 (false, false) => Evidence::unavailable("the file has changed since the run"),
+                (false, true) if is_old() => Evidence::unavailable(
+                    "another file had this content before the run; `fresh = false` accepts a move or a copy",
+                ),
                 (false, true) => Evidence::Witnessed {
                     expect: vec![Expectation::exists(String::new())],
                     after: state,

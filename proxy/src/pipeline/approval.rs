@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use uuid::Uuid;
 
@@ -82,9 +82,12 @@ async fn wait(case: &Case, key: &str) -> bool {
 fn key(case: &Case) -> Option<String> {
     let (intake, call) = (&case.intake, &case.intake.call);
     let mut args = call.args.json().cloned();
-    args.iter_mut().for_each(serde_json::Value::sort_all_objects);
-    let bytes =
-        intake.raw_args.as_ref().filter(|_| args.is_none()).map(|bytes| case.gateway.keys.digest(bytes));
+    args.iter_mut().for_each(Value::sort_all_objects);
+    let bytes = intake
+        .raw_args
+        .as_ref()
+        .filter(|_| !args.as_ref().is_some_and(is_exact))
+        .map(|bytes| case.gateway.keys.digest(bytes));
     let query = call.http.as_ref().map(|http| &http.query);
     let whole = json!([
         &*call.agent,
@@ -96,6 +99,18 @@ fn key(case: &Case) -> Option<String> {
         format!("{:?}", intake.workspace)
     ]);
     (!intake.is_streamed).then(|| case.gateway.keys.digest(whole.to_string().as_bytes()))
+}
+
+/// Whether decoding lost nothing: it rounds long numbers, and replaces bytes that are not UTF-8.
+fn is_exact(value: &Value) -> bool {
+    let is_whole = |text: &str| !text.contains(char::REPLACEMENT_CHARACTER);
+    match value {
+        Value::Number(number) => !number.is_f64(),
+        Value::String(text) => is_whole(text),
+        Value::Array(items) => items.iter().all(is_exact),
+        Value::Object(members) => members.iter().all(|(key, member)| is_whole(key) && is_exact(member)),
+        Value::Null | Value::Bool(_) => true,
+    }
 }
 
 const MAX_WAITING: usize = 256;

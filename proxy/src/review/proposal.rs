@@ -33,6 +33,7 @@ pub(crate) fn rule_for(call: &CallRecord) -> Result<String> {
     }
     let mut rule: Table = keys.into_iter().map(|(key, text)| (key.to_owned(), Value::String(text))).collect();
     rule.insert("operation".into(), call.operation.as_str().into());
-    rule.extend((call.effect == "irreversible").then(|| ("irreversible".to_owned(), true.into())));
+    let has_no_undo = call.effect == "irreversible" || call.code.as_deref() == Some("CHECKPOINT_UNAVAILABLE");
+    rule.extend(has_no_undo.then(|| ("irreversible".to_owned(), true.into())));
     Ok(format!("[[rule]]\n{rule}"))
 }

@@ -38,8 +38,10 @@ pub(crate) fn describe(caller: Caller, line: &str, workspace: &Path, folder: &Pa
     intake.call.operation = operation::SHELL.into();
     intake.call.effect =
         if read.as_ref().is_ok_and(|line| line.is_read_only) { Effect::Read } else { Effect::Reversible };
-    (intake.call.args, intake.raw_args) =
-        (Args::Json(json!({ "command": line })), Some(line.to_owned().into()));
+    (intake.call.args, intake.raw_args) = (
+        Args::Json(json!({ "command": line, "cwd": folder.to_string_lossy() })),
+        Some(line.to_owned().into()),
+    );
     (intake.workspace, intake.shell) = (Some(workspace.to_owned()), Some(Box::new(read)));
     intake
 }

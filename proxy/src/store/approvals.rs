@@ -21,30 +21,41 @@ impl Store {
             sql.execute("DELETE FROM approvals WHERE expires_at < ?1", [now()])?;
             let found: Vec<(String, String)> =
                 sql.rows("SELECT state, answered_by FROM approvals WHERE key = ?1", [key])?;
-            match found.into_iter().next() {
-                None => sql
-                    .execute("INSERT INTO approvals VALUES (?1, 'pending', '', ?2)", (key, now() + OPEN_FOR))
-                    .map(|_| Standing::New),
-                Some((state, by)) if state == "approved" => {
-                    sql.execute("DELETE FROM approvals WHERE key = ?1", [key]).map(|_| Standing::Approved(by))
+            let (state, by) = found.into_iter().next().unwrap_or_default();
+            let ask = "INSERT INTO approvals VALUES (?1, 'pending', '', ?2, 0)
+                       ON CONFLICT (key) DO UPDATE SET state = 'pending', expires_at = ?2";
+            let spend = "UPDATE approvals SET state = 'spent', expires_at = ?2, spent_at = ?3 WHERE key = ?1";
+            match state.as_str() {
+                "pending" => Ok(Standing::Pending),
+                "rejected" => Ok(Standing::Rejected(by)),
+                "approved" => {
+                    sql.execute(spend, (key, now() + OPEN_FOR, now())).map(|_| Standing::Approved(by))
                 }
-                Some((state, by)) if state == "rejected" => Ok(Standing::Rejected(by)),
-                Some(_) => Ok(Standing::Pending),
+                _ => sql.execute(ask, (key, now() + OPEN_FOR)).map(|_| Standing::New),
             }
         })
     }
 
-    pub(crate) fn answer(&self, key: &str, is_approved: bool, by: &str) -> Result<()> {
+    /// Answers a call that was made at `asked_at`, once `record` has succeeded. False, if the same call has gone out since.
+    pub(crate) fn answer(
+        &self,
+        key: &str,
+        asked_at: i64,
+        is_approved: bool,
+        by: &str,
+        record: impl FnOnce() -> std::io::Result<()>,
+    ) -> Result<bool> {
         self.transact(Access::Durable(key), |sql| {
-            let upsert = "INSERT INTO approvals VALUES (?1, ?2, ?3, ?4)
-                          ON CONFLICT (key) DO UPDATE SET state = ?2, answered_by = ?3, expires_at = ?4";
+            let upsert = "INSERT INTO approvals VALUES (?1, ?2, ?3, ?4, 0) ON CONFLICT (key)
+                          DO UPDATE SET state = ?2, answered_by = ?3, expires_at = ?4 WHERE approvals.spent_at <= ?5";
             let state = if is_approved { "approved" } else { "rejected" };
-            sql.execute(upsert, (key, state, by, now() + OPEN_FOR)).map(drop)
+            let is_open = sql.execute(upsert, (key, state, by, now() + OPEN_FOR, asked_at))? == 1;
+            Ok(is_open.then(record).transpose()?.is_some())
         })
     }
 
     pub(crate) fn answered_keys(&self) -> Result<HashSet<String>> {
-        let query = "SELECT key FROM approvals WHERE state != 'pending' AND expires_at >= ?1";
+        let query = "SELECT key FROM approvals WHERE state IN ('approved', 'rejected') AND expires_at >= ?1";
         Ok(self.transact(Access::Read, |sql| sql.column(query, [now()]))?.into_iter().collect())
     }
 }

@@ -145,6 +145,16 @@ pub(crate) fn contents_at(
         .find_map(|file| content(file.before).zip(content(file.after?)))
 }
 
+/// Whether any file had this content before a plan's call.
+pub(crate) fn held_before(vault: &Vault, plan: &FilePlan, content: Digest) -> bool {
+    let mut snapshots = plan.saved.iter().filter_map(|file| vault.load(file.before).ok());
+    snapshots.any(|snapshot| {
+        snapshot
+            .iter()
+            .any(|(_, node)| matches!(node, Node::File { sha256, size: 1.., .. } if *sha256 == content))
+    })
+}
+
 impl FilePlan {
     pub(super) fn has_expectations(&self) -> bool {
         !self.expect.is_empty()

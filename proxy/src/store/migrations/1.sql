@@ -40,6 +40,12 @@ CREATE INDEX jobs_due ON jobs (process, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX jobs_by_resource ON jobs (resource, position) WHERE resource IS NOT NULL;
 CREATE INDEX jobs_by_marker ON jobs (marker) WHERE marker IS NOT NULL;
 
-CREATE TABLE approvals (key TEXT PRIMARY KEY, state TEXT NOT NULL, answered_by TEXT NOT NULL, expires_at BIGINT NOT NULL);
+CREATE TABLE approvals (
+  key TEXT PRIMARY KEY,
+  state TEXT NOT NULL,
+  answered_by TEXT NOT NULL,
+  expires_at BIGINT NOT NULL,
+  spent_at BIGINT NOT NULL
+);
 CREATE INDEX approvals_by_expiry ON approvals (expires_at);
-CREATE INDEX approvals_answered ON approvals (expires_at) WHERE state != 'pending';
+CREATE INDEX approvals_answered ON approvals (expires_at) WHERE state IN ('approved', 'rejected');
