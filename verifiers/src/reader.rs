@@ -363,7 +363,7 @@ impl<'a, P: Provider> Reader<'a, P> {
             .markup
             .as_ref()
             .and_then(|pointer| markup::plain(state.pointer(pointer)?.as_str()?));
-        let is_wrapped = state.get("encoding").is_some_and(|encoding| encoding == "base64");
+        let is_wrapped = codec::has_base64_content(&state);
         if let Some(members) = state.as_object_mut() {
             members.extend(message.map(|message| ("mail".to_owned(), message)));
             members.extend(plain.map(|plain| ("plain".to_owned(), plain.into())));

@@ -105,7 +105,7 @@ impl Resource {
     /// Its substance for a person to compare, with any content that is text spelt out.
     pub fn describe(&self, artifact: &Artifact, redact: fn(&Value) -> Value) -> String {
         let mut substance = self.substance(artifact);
-        let is_wrapped = artifact.state.get("encoding").is_some_and(|encoding| encoding == "base64");
+        let is_wrapped = crate::codec::has_base64_content(&artifact.state);
         let wrapped =
             substance.as_object_mut().filter(|_| is_wrapped).and_then(|members| members.remove("content"));
         let content = wrapped.and_then(|content| crate::codec::mail::decode(content.as_str()?));

@@ -81,6 +81,9 @@ async fn wait(case: &Case, key: &str) -> bool {
 /// Names the agent and all that it asks for. A body that was not read cannot be vouched for.
 fn key(case: &Case) -> Option<String> {
     let (intake, call) = (&case.intake, &case.intake.call);
+    if intake.is_streamed {
+        return None;
+    }
     let mut args = call.args.json().cloned();
     args.iter_mut().for_each(Value::sort_all_objects);
     let bytes = intake
@@ -98,7 +101,7 @@ fn key(case: &Case) -> Option<String> {
         bytes,
         format!("{:?}", intake.workspace)
     ]);
-    (!intake.is_streamed).then(|| case.gateway.keys.digest(whole.to_string().as_bytes()))
+    Some(case.gateway.keys.digest(whole.to_string().as_bytes()))
 }
 
 /// Whether decoding lost nothing: it rounds long numbers, and replaces bytes that are not UTF-8.

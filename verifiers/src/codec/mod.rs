@@ -17,6 +17,11 @@ use veda_verdict::Decimal;
 
 use crate::template::scalar_text;
 
+/// Whether an artifact says that its `content` is base64, as a forge's files do.
+pub(crate) fn has_base64_content(state: &Value) -> bool {
+    state.get("encoding").is_some_and(|encoding| encoding == "base64")
+}
+
 /// JSON in which a number that a float would round is kept exactly, as text.
 pub fn json(bytes: &[u8]) -> Option<Value> {
     static MANY_DIGITS: LazyLock<Option<Regex>> =
