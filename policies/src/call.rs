@@ -24,6 +24,8 @@ pub struct Call {
     pub resolved_args: Option<Args>,
     /// For one command of a shell command line.
     pub program: Option<Program>,
+    /// From 0 to 100.
+    pub risk: u8,
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +69,10 @@ impl Call {
         self.mcp.as_ref().is_some_and(|mcp| mcp.kind == McpKind::Session)
     }
 
+    pub fn is_for_a_model(&self) -> bool {
+        self.operation.ends_with(".generate") || self.operation.ends_with(".analyse")
+    }
+
     pub fn is_tunnel(&self) -> bool {
         self.http.as_ref().is_some_and(|http| http.method == Method::CONNECT)
     }
@@ -90,6 +96,12 @@ impl Http {
         let mut origin = String::new();
         self.scheme.write_origin(&self.endpoint, &mut origin);
         origin
+    }
+
+    /// As it is sent.
+    pub fn url(&self) -> String {
+        let query = self.query.as_ref().map(|query| format!("?{query}")).unwrap_or_default();
+        format!("{}{}{query}", self.origin(), self.path.as_sent())
     }
 
     pub fn query_pairs(&self) -> form_urlencoded::Parse<'_> {

@@ -79,11 +79,11 @@ impl Condition {
     }
 
     pub(crate) fn reads_args(&self) -> bool {
-        self.variables.contains(&"args")
+        self.reads("args")
     }
 
-    pub(crate) fn reads_tool(&self) -> bool {
-        self.variables.contains(&"tool")
+    pub(crate) fn reads(&self, variable: &str) -> bool {
+        self.variables.contains(&variable)
     }
 
     /// An error says why there is no answer, without quoting the call.
@@ -175,6 +175,7 @@ fn bind(name: &str, reading: &Reading<'_>, converted: &ConvertedArgs) -> Result<
         "tool" => call.tool(),
         "operation" => Some(&*call.operation),
         "effect" => Some(reading.effect.into()),
+        "risk" => return Ok(cel::Value::Int(call.risk.into())),
         "query" => {
             let pairs = http.into_iter().flat_map(|http| http.query_pairs().into_owned());
             return Ok(pairs.collect::<HashMap<_, _>>().into());
@@ -310,7 +311,7 @@ static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
 });
 
 const MAX_SOURCE_BYTES: usize = 4096;
-const VARIABLES: [&str; 12] = [
+const VARIABLES: [&str; 13] = [
     "agent",
     "args",
     "effect",
@@ -320,6 +321,7 @@ const VARIABLES: [&str; 12] = [
     "operation",
     "path",
     "query",
+    "risk",
     "run",
     "server",
     "tool",

@@ -1,32 +1,32 @@
 //! The decision. Order does not matter: `deny` beats `hold` beats `allow`, and no match is a refusal.
 
-use std::collections::HashSet;
 use std::sync::Arc;
-
-use toml::Spanned;
 
 use crate::address::Reach;
 use crate::call::Reading;
 use crate::condition::ConvertedArgs;
+use crate::governance::Strictness;
+use crate::group::Group;
 use crate::index::Indexed;
 use crate::matcher::{Matcher, Purpose};
+use crate::model::Prices;
+use crate::results::{Results, Treatment};
+use crate::risk::Familiar;
 use crate::rule::{Action, Rule};
-use crate::section::{BudgetSection, LimitSection, RuleSection, Text};
-use crate::{Budget, Call, Effect, Limit, Mistake, packs};
+use crate::workflow::{Gate, Step};
+use crate::{Budget, Call, Effect, Host, Limit};
 
 pub struct Policy {
-    rules: Indexed<Rule>,
-    limits: Indexed<Limit>,
-    budgets: Indexed<Budget>,
-}
-
-/// The parts of the configuration that belong to policy.
-#[derive(Default)]
-pub struct Sections<'a> {
-    pub packs: &'a [Text],
-    pub rules: &'a [RuleSection],
-    pub limits: &'a [LimitSection],
-    pub budgets: &'a [BudgetSection],
+    pub prices: Prices,
+    pub strictness: Strictness,
+    /// Whether any rule's condition does.
+    pub reads_risk: bool,
+    pub(crate) rules: Indexed<Rule>,
+    pub(crate) limits: Indexed<Limit>,
+    pub(crate) budgets: Indexed<Budget>,
+    pub(crate) groups: Indexed<Group>,
+    pub(crate) gates: Indexed<Gate>,
+    pub(crate) familiar: Familiar,
 }
 
 /// What the matching `allow` rules give a call.
@@ -46,6 +46,9 @@ pub struct Grant {
     pub stamps: bool,
     /// What a shell command line may do beyond pipes.
     pub liberties: Vec<crate::shell::Liberty>,
+    /// It may carry secrets that belong elsewhere.
+    pub carries_secrets: bool,
+    pub results: Results,
 }
 
 impl Grant {
@@ -60,11 +63,19 @@ impl Grant {
             waits: false,
             stamps: true,
             liberties: Vec::new(),
+            carries_secrets: false,
+            results: Results::default(),
         }
     }
 
     /// What a call gets when each of two parts or readings of it must be allowed.
-    pub fn shared_with(self, other: Self) -> Self {
+    pub fn shared_with(mut self, mut other: Self) -> Self {
+        if self.results.is_treated(Treatment::Trust) != other.results.is_treated(Treatment::Trust) {
+            for results in [&mut self.results, &mut other.results] {
+                results.treatment.take_if(|(treatment, _)| *treatment == Treatment::Trust);
+            }
+        }
+        self.results.add(&other.results);
         Self {
             rule: self.rule.or(other.rule),
             held_by: self.held_by.or(other.held_by),
@@ -74,6 +85,8 @@ impl Grant {
             waits: self.waits || other.waits,
             stamps: self.stamps && other.stamps,
             liberties: self.liberties,
+            carries_secrets: self.carries_secrets && other.carries_secrets,
+            results: self.results,
         }
     }
 }
@@ -96,63 +109,41 @@ pub struct Needs {
 }
 
 impl Policy {
-    /// `operations` are all the names that a call can be given. Returns every mistake, not the first.
-    pub fn compile(sections: &Sections<'_>, operations: &[&str]) -> Result<Self, Vec<Mistake>> {
-        let mut mistakes = Vec::new();
-        let mut rules = compile_all(
-            sections.rules,
-            "rule",
-            |section| &section.name,
-            Rule::compile,
-            operations,
-            &mut mistakes,
-        );
-        for pack in sections.packs {
-            match packs::rules(pack) {
-                Ok(found) => rules.extend(compile_all(
-                    &found,
-                    "rule",
-                    |section| &section.name,
-                    Rule::compile,
-                    operations,
-                    &mut mistakes,
-                )),
-                Err(mistake) => mistakes.push(mistake),
-            }
-        }
-        let limits = compile_all(
-            sections.limits,
-            "limit",
-            |section| &section.name,
-            Limit::compile,
-            operations,
-            &mut mistakes,
-        );
-        let budgets = compile_all(
-            sections.budgets,
-            "budget",
-            |section| &section.name,
-            Budget::compile,
-            operations,
-            &mut mistakes,
-        );
-        if mistakes.is_empty() {
-            Ok(Self {
-                rules: Indexed::new(rules),
-                limits: Indexed::new(limits),
-                budgets: Indexed::new(budgets),
-            })
-        } else {
-            Err(mistakes)
-        }
-    }
-
     pub fn rule_count(&self) -> usize {
         self.rules.len()
     }
 
     pub fn limit_count(&self) -> usize {
         self.limits.len()
+    }
+
+    pub fn budget_count(&self) -> usize {
+        self.budgets.len()
+    }
+
+    /// Whether a reader could take `host` for one that a rule names, or for a well-known one.
+    pub fn is_look_alike(&self, host: &Host) -> bool {
+        self.familiar.is_imitated_by(host)
+    }
+
+    /// The call's effect after `treat_as`, whatever else the rules say of it.
+    pub fn effect(&self, call: &Call) -> Effect {
+        grant(&self.rules.candidates(call), call).map_or(call.effect, |grant| grant.effect)
+    }
+
+    /// The workflow steps that a call is.
+    pub fn steps(&self, call: &Call, effect: Effect) -> Result<Vec<Arc<Step>>, Denial> {
+        let gates = if call.is_session() {
+            Vec::new()
+        } else {
+            counting(&self.gates, |gate| &gate.step.name, call, effect)?
+        };
+        Ok(gates.into_iter().map(|gate| Arc::clone(&gate.step)).collect())
+    }
+
+    /// The first group of providers that can answer a call.
+    pub fn group(&self, call: &Call) -> Option<&Group> {
+        counting(&self.groups, |group| &group.name, call, call.effect).ok()?.into_iter().next()
     }
 
     pub fn decide(&self, call: &Call) -> Result<Grant, Denial> {
@@ -192,11 +183,13 @@ impl Policy {
 
     /// Asked before the body is read.
     pub fn needs(&self, call: &Call) -> Needs {
-        let rules = self.rules.inspecting(call).into_iter().map(AsRef::as_ref);
         let mut needs = Needs::default();
-        let limits = self.limits.inspecting(call).into_iter().map(AsRef::as_ref);
-        for matcher in rules.chain(limits).chain(self.budgets.inspecting(call).into_iter().map(AsRef::as_ref))
-        {
+        let matchers = (self.rules.inspecting_matchers(call))
+            .chain(self.limits.inspecting_matchers(call))
+            .chain(self.budgets.inspecting_matchers(call))
+            .chain(self.groups.inspecting_matchers(call))
+            .chain(self.gates.inspecting_matchers(call));
+        for matcher in matchers {
             if Reading::all(call).any(|reading| matcher.matches_place(&reading, Purpose::Restrict)) {
                 let is_for_tools = matcher.speaks_of_mcp();
                 needs.tools |= is_for_tools;
@@ -295,6 +288,11 @@ fn grant_reading(rules: &[&Rule], reading: &Reading<'_>) -> Result<Grant, Denial
         }
         grant.irreversible |= rule.irreversible || call.is_tunnel();
         grant.liberties.extend_from_slice(&rule.liberties);
+        grant.carries_secrets |= rule.carries_secrets;
+        // Trust in one tool says nothing of a result that cannot be traced to its call.
+        if !(call.is_session() && rule.results.is_treated(Treatment::Trust) && matcher.speaks_of_mcp()) {
+            grant.results.add(&rule.results);
+        }
         grant.waits |= rule.waits;
         grant.stamps &= rule.stamps;
         if rule.treats_as_read {
@@ -334,33 +332,4 @@ fn restricts(matcher: &Matcher, call: &Call, effect: Effect) -> Result<bool, Str
         }
     }
     Ok(false)
-}
-
-fn compile_all<S, T>(
-    sections: &[S],
-    kind: &str,
-    name_of: fn(&S) -> &Option<Text>,
-    compile: impl Fn(&S, Arc<str>, &[&str]) -> Result<T, Mistake>,
-    operations: &[&str],
-    mistakes: &mut Vec<Mistake>,
-) -> Vec<T> {
-    let mut names = HashSet::new();
-    let mut compiled = Vec::with_capacity(sections.len());
-    for (number, section) in (1..).zip(sections) {
-        let name = name_of(section).as_ref();
-        if let Some(name) = name.filter(|name| !names.insert(name.get_ref())) {
-            mistakes.push(
-                Mistake::new(name.span(), format!("another {kind} is already named `{name}`"))
-                    .help("names appear in records, so give each its own"),
-            );
-        }
-        let name = name
-            .map(Spanned::get_ref)
-            .map_or_else(|| format!("{kind}-{number}").into(), |name| name.as_str().into());
-        match compile(section, name, operations) {
-            Ok(item) => compiled.push(item),
-            Err(mistake) => mistakes.push(mistake),
-        }
-    }
-    compiled
 }

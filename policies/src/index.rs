@@ -221,6 +221,10 @@ impl<T: AsRef<Matcher>> Indexed<T> {
         self.at(self.by_place.candidates(call))
     }
 
+    pub(crate) fn inspecting_matchers(&self, call: &Call) -> impl Iterator<Item = &Matcher> {
+        self.inspecting(call).into_iter().map(AsRef::as_ref)
+    }
+
     fn at(&self, positions: Vec<usize>) -> Vec<&T> {
         positions.into_iter().filter_map(|position| self.items.get(position)).collect()
     }

@@ -126,7 +126,7 @@ impl Matcher {
     pub(crate) fn speaks_of_mcp(&self) -> bool {
         !self.tool.is_empty()
             || self.operation.iter().any(|operation| operation.as_str().starts_with("mcp."))
-            || self.when.as_ref().is_some_and(Condition::reads_tool)
+            || self.when.as_ref().is_some_and(|when| when.reads("tool"))
     }
 }
 
@@ -136,7 +136,7 @@ fn any<P, V: Copy>(patterns: &[P], value: Option<V>, matches: impl Fn(&P, V) -> 
 
 type Span = std::ops::Range<usize>;
 
-fn each<T>(
+pub(crate) fn each<T>(
     key: &Option<Spanned<Strings>>,
     compile: impl Fn(&str, Span) -> Result<T, Mistake>,
 ) -> Result<Vec<T>, Mistake> {
@@ -149,7 +149,7 @@ fn each<T>(
     texts.iter().map(|text| compile(text, key.span())).collect()
 }
 
-fn host(text: &str, span: Span) -> Result<HostPattern, Mistake> {
+pub(crate) fn host(text: &str, span: Span) -> Result<HostPattern, Mistake> {
     if text.contains('/') {
         let host =
             text.split_once("://").map_or(text, |(_, rest)| rest).split('/').next().unwrap_or_default();

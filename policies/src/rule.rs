@@ -5,8 +5,9 @@ use std::sync::Arc;
 use toml::Spanned;
 
 use crate::address::Reach;
-use crate::matcher::Matcher;
-use crate::section::{Text, section_with_matchers, word};
+use crate::matcher::{Matcher, each};
+use crate::results::Results;
+use crate::section::{Strings, Text, section_with_matchers, size, word};
 use crate::{Call, Mistake};
 
 section_with_matchers! {
@@ -20,6 +21,10 @@ section_with_matchers! {
         verify: Option<Text>,
         stamp: Option<Spanned<bool>>,
         shell: Option<Vec<Text>>,
+        secrets: Option<Spanned<bool>>,
+        results: Option<Text>,
+        max_result: Option<Text>,
+        content: Option<Spanned<Strings>>,
     }
 }
 
@@ -34,6 +39,15 @@ pub(crate) struct Rule {
     pub(crate) waits: bool,
     pub(crate) stamps: bool,
     pub(crate) liberties: Vec<crate::shell::Liberty>,
+    pub(crate) carries_secrets: bool,
+    pub(crate) results: Results,
+}
+
+#[derive(PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+enum Content {
+    Private,
+    Untrusted,
 }
 
 #[derive(PartialEq, Eq, strum::EnumString, strum::VariantNames)]
@@ -66,6 +80,8 @@ impl Rule {
         let is_set =
             |flag: &Option<Spanned<bool>>| flag.as_ref().filter(|flag| *flag.get_ref()).map(Spanned::span);
         let mut rule = Self {
+            results: results(section, &name)?,
+            carries_secrets: is_set(&section.secrets).is_some(),
             name,
             matcher: Matcher::compile(&section.matchers(), operations)?,
             action: word(&section.action, "action")?,
@@ -88,8 +104,10 @@ impl Rule {
                 .collect::<Result<_, _>>()?,
             stamps: section.stamp.as_ref().is_none_or(|flag| *flag.get_ref()),
         };
-        let flags = [&section.irreversible, &section.private, &section.tunnel];
-        let grant = flags.into_iter().find_map(is_set).or(section.treat_as.as_ref().map(Spanned::span));
+        let flags = [&section.irreversible, &section.private, &section.tunnel, &section.secrets];
+        let words = [&section.treat_as, &section.results, &section.max_result];
+        let grant =
+            flags.into_iter().find_map(is_set).or(words.into_iter().flatten().map(Spanned::span).next());
         if let (Action::Deny, Some(span)) = (rule.action, grant) {
             return Err(Mistake::new(span, "a rule that denies grants nothing")
                 .help("remove this key, or make the rule `allow`"));
@@ -116,6 +134,23 @@ impl Rule {
             false => Reach::Public,
         }
     }
+}
+
+fn results(section: &RuleSection, rule: &Arc<str>) -> Result<Results, Mistake> {
+    let content: Vec<Content> =
+        each(&section.content, |text, span| word(&Spanned::new(span, text.into()), "kind of content"))?;
+    let treatment = section.results.as_ref().map(|text| word(text, "treatment")).transpose()?;
+    let max_bytes = section.max_result.as_ref().map(|text| match size(text)? {
+        // A lower cap would cut a protocol's own names and ids.
+        ..256 => Err(Mistake::new(text.span(), "a cap is at least 256 bytes")),
+        bytes => Ok(bytes.try_into().unwrap_or(usize::MAX)),
+    });
+    Ok(Results {
+        treatment: treatment.map(|treatment| (treatment, Arc::clone(rule))),
+        max_bytes: max_bytes.transpose()?,
+        is_private: content.contains(&Content::Private),
+        is_untrusted: content.contains(&Content::Untrusted),
+    })
 }
 
 impl AsRef<Matcher> for Rule {

@@ -98,6 +98,16 @@ pub struct MatcherKeys<'a> {
     pub(crate) when: &'a Option<Text>,
 }
 
+impl MatcherKeys<'_> {
+    pub(crate) fn are_given(&self) -> bool {
+        let Self { agent, host, method, path, server, tool, program, operation, effect, when } = self;
+        when.is_some()
+            || [agent, host, method, path, server, tool, program, operation, effect]
+                .iter()
+                .any(|key| key.is_some())
+    }
+}
+
 /// Declares a section that has a name and the matchers beside its own keys. (`serde(flatten)` would
 /// lose both the positions and the check for unknown keys.)
 macro_rules! section_with_matchers {
@@ -125,5 +135,8 @@ macro_rules! section_with_matchers {
 pub(crate) use section_with_matchers;
 
 pub use crate::budget::BudgetSection;
+pub use crate::detect::DataClassSection;
+pub use crate::group::GroupSection;
 pub use crate::limit::LimitSection;
+pub use crate::model::PriceSection;
 pub use crate::rule::RuleSection;

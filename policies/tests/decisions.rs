@@ -19,7 +19,7 @@ struct File {
 fn compile(source: &str) -> Result<Policy, Vec<Mistake>> {
     let file: File = toml::from_str(source).map_err(|error| vec![error.into()])?;
     Policy::compile(
-        &Sections { rules: &file.rule, limits: &file.limit, ..Sections::default() },
+        Sections { rules: &file.rule, limits: &file.limit, ..Sections::default() },
         &["http.request", "mcp.tool", "mcp.session"],
     )
 }
@@ -61,6 +61,7 @@ fn tool(name: &str, args: Value) -> Call {
         args: Args::Json(args),
         resolved_args: None,
         program: None,
+        risk: 0,
     }
 }
 

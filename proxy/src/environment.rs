@@ -18,6 +18,7 @@ pub(crate) use usage;
 pub(crate) struct Environment {
     pub(crate) is_production: bool,
     pub(crate) hmac_key: Option<String>,
+    pub(crate) license_secret: Option<veda_handoff::HmacKey>,
     /// The one browser origin that may call the admin port.
     pub(crate) cors_origin: Option<String>,
 }
@@ -43,7 +44,9 @@ impl Environment {
                 "VEDA_API_CORS_ORIGIN_WILDCARD_DENIED: set VEDA_API_CORS_ORIGIN to one origin, such as https://console.example.com"
             ));
         }
-        Ok(Self { is_production, hmac_key, cors_origin })
+        let license_secret =
+            variable("VEDA_LICENSE_SECRET")?.map(|secret| veda_handoff::HmacKey::new(secret.as_bytes()));
+        Ok(Self { is_production, hmac_key, license_secret, cors_origin })
     }
 }
 

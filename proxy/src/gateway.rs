@@ -20,7 +20,7 @@ use crate::environment::Environment;
 use crate::home::Home;
 use crate::keys::Keys;
 use crate::mcp::inspect::LegacyStreams;
-use crate::pipeline::Rates;
+use crate::pipeline::{Exposures, Loops, Rates, Settlements};
 use crate::records::{Act, event};
 use crate::store::Store;
 use crate::watch::{POLL_INTERVAL, Watch};
@@ -36,6 +36,10 @@ pub(crate) struct Gateway {
     pub(crate) store: Store,
     pub(crate) watch: Arc<Watch>,
     pub(crate) rates: Rates,
+    pub(crate) exposures: Exposures,
+    pub(crate) loops: Loops,
+    pub(crate) settlements: Settlements,
+    is_one_run: bool,
     pub(crate) legacy_streams: LegacyStreams,
     pub(crate) read_backs: ReadBacks,
     pub(crate) observes: bool,
@@ -58,6 +62,8 @@ pub(crate) struct Setup {
     pub(crate) listeners: Vec<SocketAddr>,
     /// It carries an agent's calls, and so stays long enough to do background work.
     pub(crate) is_resident: bool,
+    /// It sees all that its agent does, from start to end.
+    pub(crate) is_one_run: bool,
     pub(crate) observes: bool,
 }
 
@@ -94,6 +100,7 @@ impl Setup {
         // Calls that are still open record themselves as unknown as they are dropped.
         runtime.shutdown_timeout(Duration::from_millis(200));
         gateway.rates.return_unused(&gateway.store, true);
+        let _ = gateway.loops.share(&gateway.store);
         let _ = gateway.store.leave(&gateway.process);
         if let Err(error) = gateway.ledger.close() {
             tell!("veda: cannot close the ledger; the next process will: {error}");
@@ -111,7 +118,7 @@ pub(crate) enum Threads {
 
 impl Gateway {
     fn open(setup: Setup) -> Result<Self> {
-        let Setup { home, environment, config, role, listeners, observes, .. } = setup;
+        let Setup { home, environment, config, role, listeners, observes, is_one_run, .. } = setup;
         let keys = Keys::open(&home, &environment)?;
         let store = Store::open(&home)?;
         let process = Uuid::new_v4().to_string();
@@ -132,6 +139,10 @@ impl Gateway {
             store,
             watch,
             rates: Rates::default(),
+            exposures: Exposures::default(),
+            loops: Loops::default(),
+            settlements: Settlements::default(),
+            is_one_run,
             read_backs: ReadBacks::default(),
             legacy_streams: LegacyStreams::default(),
             observes,
@@ -148,11 +159,27 @@ impl Gateway {
 
     /// Records something that is not a call.
     pub(crate) fn note(&self, event: &str, agent: &str, run: &str, act: Act<'_>) -> std::io::Result<()> {
+        self.record(event, (agent, run, None), act)
+    }
+
+    /// The same, with any metadata that is in canonical form.
+    pub(crate) fn record(
+        &self,
+        event: &str,
+        (agent, run, call): (&str, &str, Option<Uuid>),
+        metadata: impl serde::Serialize,
+    ) -> std::io::Result<()> {
         let time = veda_ledger::timestamp(Timestamp::now());
         self.ledger.note(
-            &Entry { agent, run, call: None, event, status: Status::Success, time: &time, metadata: act },
+            &Entry { agent, run, call, event, status: Status::Success, time: &time, metadata },
             None::<&()>,
         )
+    }
+
+    /// Whose reading makes a call risky. An agent that outlives this process, and may use others
+    /// beside it, is known only by its name.
+    pub(crate) fn scope<'a>(&self, agent: &'a Arc<str>, run: &'a Arc<str>) -> &'a Arc<str> {
+        if self.is_one_run { run } else { agent }
     }
 
     /// Takes no more calls, and waits up to `patience` for those in hand and for their verdicts.
@@ -184,6 +211,7 @@ fn poll(gateway: &Weak<Gateway>, mut reloader: Reloader) {
     loop {
         std::thread::sleep(POLL_INTERVAL);
         let Some(gateway) = gateway.upgrade() else { return };
+        let _ = gateway.loops.share(&gateway.store);
         let _ = gateway.watch.refresh();
         gateway.rates.return_unused(&gateway.store, false);
         match reloader.poll(&gateway.config.load()) {
@@ -211,7 +239,9 @@ async fn keep_house(gateway: Arc<Gateway>) {
         let _ = gateway.tasks.track_future(gateway.recover()).await;
         let _ = gateway.store.run(Store::forget_idle_counters).await;
         gateway.config.load().upstream.sweep();
+        gateway.exposures.sweep();
         tokio::time::sleep(Duration::from_secs(10)).await;
+        let _ = gateway.store.run(Store::forget_lapsed).await;
         let collecting = Arc::clone(&gateway);
         let _ = blocking(move || effects::retention::collect_if_due(&collecting)).await;
     }

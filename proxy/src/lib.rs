@@ -14,8 +14,10 @@ mod environment;
 mod gateway;
 mod home;
 mod http;
+mod jwt;
 mod keys;
 mod launch;
+mod license;
 mod mcp;
 mod notify;
 mod pipeline;
@@ -28,6 +30,7 @@ mod shell;
 mod store;
 mod upstream;
 mod watch;
+mod workflow;
 
 pub use cli::main;
 

@@ -17,6 +17,8 @@ pub(crate) mod event {
     pub(crate) const COMPLETED: &str = "TOOL_CALL_COMPLETED";
     pub(crate) const VERIFIED: &str = "TOOL_CALL_VERIFIED";
     pub(crate) const CONTRACT_VERIFIED: &str = "CONTRACT_VERIFIED";
+    pub(crate) const CONTEXT_GOVERNED: &str = "CONTEXT_GOVERNED";
+    pub(crate) const RESULT_FLAGGED: &str = "TOOL_RESULT_FLAGGED";
     pub(crate) const RUN_STARTED: &str = "RUN_STARTED";
     pub(crate) const RUN_ENDED: &str = "AGENT_COMPLETE";
     pub(crate) const POLICY_LOADED: &str = "POLICY_LOADED";
@@ -61,6 +63,8 @@ pub(crate) struct Intent<'a> {
     pub(crate) code: Option<&'a str>,
     pub(crate) decision: Decision,
     pub(crate) handoff: Envelope<'a, CallData<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) risk: Option<&'a veda_policies::risk::Risk>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) rule: Option<&'a str>,
 }

@@ -7,13 +7,12 @@ use regex::Regex;
 use serde_json::{Map, Value};
 
 pub(crate) fn value(value: &Value) -> Value {
-    copy(value, &mut { MAX_BYTES })
+    value_without(value, &|_| false)
 }
 
-pub(crate) fn query(query: &str) -> Value {
-    let pairs =
-        form_urlencoded::parse(query.as_bytes()).map(|(name, text)| (name.into_owned(), Value::from(text)));
-    value(&Value::Object(pairs.collect()))
+/// The same, also without each text and number that `is_confidential`.
+pub(crate) fn value_without(value: &Value, is_confidential: &dyn Fn(&str) -> bool) -> Value {
+    copy(value, &mut { MAX_BYTES }, is_confidential)
 }
 
 /// Replaces whatever has the shape of a well-known kind of token.
@@ -49,13 +48,17 @@ pub(crate) fn mask(key: &str, value: &mut Value, digest: &dyn Fn(&str) -> String
     }
 }
 
-fn copy(value: &Value, room: &mut usize) -> Value {
+fn copy(value: &Value, room: &mut usize, is_confidential: &dyn Fn(&str) -> bool) -> Value {
     *room = room.saturating_sub(8);
     match value {
+        Value::String(text) if is_confidential(text) => MARK.into(),
+        Value::Number(number) if is_confidential(&number.to_string()) => MARK.into(),
         Value::String(whole) => shorten(whole, room).into(),
         Value::Array(items) => {
-            let mut kept: Vec<_> =
-                items.iter().map_while(|item| (*room > 0).then(|| copy(item, room))).collect();
+            let mut kept: Vec<_> = items
+                .iter()
+                .map_while(|item| (*room > 0).then(|| copy(item, room, is_confidential)))
+                .collect();
             if kept.len() < items.len() {
                 kept.push(format!("[{} more]", items.len() - kept.len()).into());
             }
@@ -69,7 +72,8 @@ fn copy(value: &Value, room: &mut usize) -> Value {
                     break;
                 }
                 let is_secret = names_a_secret(key) && !member.is_boolean() && !member.is_null();
-                kept.insert(shorten(key, room), if is_secret { MARK.into() } else { copy(member, room) });
+                let key = if is_confidential(key) { MARK.into() } else { shorten(key, room) };
+                kept.insert(key, if is_secret { MARK.into() } else { copy(member, room, is_confidential) });
             }
             kept.into()
         }
@@ -94,7 +98,8 @@ pub(crate) fn start_of(text: &str, bytes: usize) -> &str {
 
 fn names_a_secret(key: &str) -> bool {
     const WHOLE: [&str; 7] = ["key", "sig", "code", "auth", "pass", "pwd", "jwt"];
-    const ENDINGS: [&str; 16] = [
+    const ENDINGS: [&str; 17] = [
+        "sovereignkey",
         "password",
         "passwd",
         "passphrase",

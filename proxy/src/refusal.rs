@@ -30,6 +30,12 @@ impl Refusal {
     /// What a model can do about it.
     pub(crate) fn hint(&self) -> &'static str {
         match self.code {
+            Code::ResultWithheld => {
+                "The call was carried out, so do not repeat it. Tell the user that its result was withheld."
+            }
+            Code::SecretDetected => {
+                "Do not encode or split the secret. Remove it from the call, and tell the user."
+            }
             _ if self.may_be_seen => {
                 "The tool may have seen this call. Check whether it took effect before you repeat it."
             }
@@ -52,6 +58,11 @@ impl Refusal {
             }
             Code::ToolChanged => {
                 "Ask the operator to review the change with `veda approve` and this call's id."
+            }
+            Code::LoopDetected => "Do not repeat this call. Change what makes it fail, or tell the user.",
+            Code::StepNotReady => "Complete the step that it needs first, under the same task.",
+            Code::RiskTooHigh => {
+                "Do not look for another way. Tell the user, who can run `veda approve` with this call's id."
             }
             Code::ApprovalPending => {
                 "Ask the operator to run `veda approve` with this call's id, then send exactly the same call again."
@@ -90,6 +101,11 @@ pub(crate) enum Code {
     ApprovalPending,
     ApprovalRejected,
     BudgetExceeded,
+    SecretDetected,
+    RiskTooHigh,
+    LoopDetected,
+    StepNotReady,
+    ResultWithheld,
     ToolChanged,
     KillSwitchActive,
     AgentUnknown,
@@ -111,7 +127,10 @@ impl Code {
 
     /// Whether a person's word can overcome it.
     pub(crate) fn is_approvable(self) -> bool {
-        matches!(self, Self::ApprovalPending | Self::NoMatchingRule | Self::CheckpointUnavailable)
+        matches!(
+            self,
+            Self::ApprovalPending | Self::NoMatchingRule | Self::CheckpointUnavailable | Self::RiskTooHigh
+        )
     }
 
     pub(crate) fn as_str(self) -> &'static str {

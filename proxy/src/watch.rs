@@ -30,6 +30,10 @@ pub(crate) struct View {
     pub(crate) changed_tools: HashMap<(String, String), String>,
     /// The keys of the calls that a person has approved or rejected.
     pub(crate) answered: HashSet<String>,
+    /// How often in a row each call has failed.
+    pub(crate) failing: HashMap<String, u32>,
+    /// The members of provider groups that have just failed.
+    pub(crate) unhealthy: HashMap<String, u32>,
 }
 
 impl Watch {
@@ -78,6 +82,8 @@ impl View {
             taken: Instant::now(),
             halts: store.halts()?,
             answered: store.answered_keys()?,
+            failing: store.marks(FAILING)?,
+            unhealthy: store.marks(UNHEALTHY)?,
             listeners: store.live_processes()?.into_iter().flat_map(|process| process.listeners).collect(),
             changed_tools: store
                 .tool_changes()?
@@ -126,5 +132,7 @@ fn halt_refusal() -> Refusal {
     Code::KillSwitchActive.because("an operator has engaged the kill switch")
 }
 
+pub(crate) const FAILING: &str = "failing";
+pub(crate) const UNHEALTHY: &str = "unhealthy";
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_AGE: Duration = Duration::from_secs(5);

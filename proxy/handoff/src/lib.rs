@@ -14,6 +14,10 @@ pub use keys::{HmacKey, KeyError, PublicKey, Sealer};
 pub use presented::{Code, Fault, Presented};
 
 pub const SCHEMA_VERSION: &str = "v6.1.1";
+/// Of an envelope that would be admitted.
+pub const JSON_SCHEMA: &str = include_str!("envelope.schema.json");
+/// How a licence key starts. One may stand as a sovereign key.
+pub const LICENSE_PREFIX: &str = "veda_pro_v1.";
 pub const FREE_SOVEREIGN_KEY: &str = "veda_local_free";
 
 /// An envelope is fresh while its timestamp is less than this far from now, either way.

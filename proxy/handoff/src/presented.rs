@@ -44,6 +44,15 @@ impl Presented {
         }
     }
 
+    /// Sets a member of `payload.data`. The envelope must then be sealed again.
+    pub fn set_data(&mut self, name: &str, value: Value) {
+        if let Some(Value::Object(data)) =
+            self.0.get_mut("payload").and_then(|payload| payload.get_mut("data"))
+        {
+            data.insert(name.into(), value);
+        }
+    }
+
     pub fn seal(&mut self, sealer: &Sealer) {
         let seals = sealer.seal(self.signed_bytes().as_bytes());
         self.0.insert("signature".into(), seals.signature.into());
@@ -289,8 +298,12 @@ const CHECKED_FIELDS: [Field; 7] = [
         name: "sovereign_key",
         missing: Code::SovereignKeyMissing,
         invalid: Code::SovereignKeyInvalid,
-        expected: "`veda_local_free`, or `veda_pro_` and 32 or more hex digits",
-        accepts: |text| text == FREE_SOVEREIGN_KEY || text.strip_prefix("veda_pro_").is_some_and(is_long_hex),
+        expected: "`veda_local_free`, `veda_pro_` and 32 or more hex digits, or a licence key",
+        accepts: |text| {
+            text == FREE_SOVEREIGN_KEY
+                || text.starts_with(crate::LICENSE_PREFIX)
+                || text.strip_prefix("veda_pro_").is_some_and(is_long_hex)
+        },
     },
 ];
 

@@ -61,6 +61,7 @@ impl Exec {
                 timeout: self.timeout,
                 max_output: self.max_output,
                 is_cooperative: self.cooperative,
+                is_aside: false,
             };
             let reply = Pipeline(Arc::clone(gateway)).submit(intake, execution).await;
             let code = match reply.result {

@@ -10,6 +10,7 @@ mod handoff;
 mod init;
 mod internal;
 mod ledger;
+mod license;
 mod log;
 mod mcp;
 mod policy;
@@ -19,6 +20,7 @@ mod show;
 mod status;
 mod undo;
 mod verify;
+mod workflow;
 
 use std::io::{self, IsTerminal, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -75,6 +77,10 @@ enum Command {
     Handoff(handoff::Handoff),
     #[command(subcommand)]
     Ledger(ledger::Ledger),
+    #[command(subcommand)]
+    Workflow(workflow::Workflow),
+    #[command(subcommand)]
+    License(license::License),
     Status(status::Status),
     Doctor(doctor::Doctor),
 }
@@ -103,6 +109,8 @@ pub fn main() -> ExitCode {
         Command::Policy(command) => command.run(&places),
         Command::Handoff(command) => command.run(&places),
         Command::Ledger(command) => command.run(&places),
+        Command::Workflow(command) => command.run(&places),
+        Command::License(command) => command.run(),
         Command::Status(command) => command.run(&places),
         Command::Doctor(command) => command.run(),
     };
@@ -161,6 +169,7 @@ impl Places {
             role: role.to_owned(),
             listeners: Vec::new(),
             is_resident: false,
+            is_one_run: false,
             observes: false,
         })
     }

@@ -26,24 +26,29 @@ impl Policy {
     pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
         let Self::Check { file, format } = self;
         let location = file.map_or_else(|| places.location(), |file| Location::new(Some(&file)))?;
-        let loaded = location.load();
-        if let (true, Some(mistakes)) =
-            (format.json, loaded.as_ref().err().and_then(|error| error.downcast_ref::<Mistakes>()))
-        {
-            say_json(&json!({ "valid": false, "mistakes": mistakes.to_json() }))?;
-        }
-        let config = loaded?;
+        let config = location.load().inspect_err(|error| report_mistakes(error, &format))?;
+        let budgets = config.policy.budget_count();
         let (rules, limits) = (config.policy.rule_count(), config.policy.limit_count());
         if format.json {
-            say_json(&json!({ "valid": true, "mistakes": [], "rules": rules, "limits": limits }))?;
+            say_json(
+                &json!({ "valid": true, "mistakes": [], "rules": rules, "limits": limits, "budgets": budgets }),
+            )?;
         } else {
             say!(
-                "{}: {} and {}, no mistakes",
+                "{}: {}, {} and {}, no mistakes",
                 location.describe(),
                 count(rules, "rule"),
-                count(limits, "limit")
+                count(limits, "limit"),
+                count(budgets, "budget")
             )?;
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// For a program that asked for JSON. People get them with the error.
+pub(super) fn report_mistakes(error: &anyhow::Error, format: &Format) {
+    if let Some(mistakes) = error.downcast_ref::<Mistakes>().filter(|_| format.json) {
+        let _ = say_json(&json!({ "valid": false, "mistakes": mistakes.to_json() }));
     }
 }

@@ -54,7 +54,7 @@ impl Run {
         let contract =
             self.contract.as_ref().map(|path| ContractFile::read(path, &setup.config)).transpose()?;
         let workspace = workspace::find(self.workspace.as_deref())?;
-        setup.listeners = vec![listener.address];
+        (setup.listeners, setup.is_one_run) = (vec![listener.address], true);
         setup.run(Threads::EveryCore, async |gateway| {
             gateway.read_backs.keeps_access.store(contract.is_some(), Ordering::Relaxed);
             let (proxy, started) = (Proxy::new(gateway, &self.options.agent, Admits::OneAgent)?, now());

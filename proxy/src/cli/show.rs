@@ -71,6 +71,13 @@ impl Show {
             ("result", Some(log::result(record))),
             ("rule", record.rule.clone()),
             ("reason", call.reason.clone()),
+            (
+                "risk",
+                (call.risk.score > 0).then(|| {
+                    format!("{} ({}): {}", call.risk.score, call.risk.level, call.risk.reasons.join("; "))
+                }),
+            ),
+            ("flagged", call.flagged.as_ref().map(|sign| format!("its result holds {sign}"))),
             ("query", call.query.as_ref().map(ToString::to_string)),
             ("args", call.args.as_ref().map(ToString::to_string)),
             ("undo", undo),

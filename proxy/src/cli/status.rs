@@ -13,6 +13,9 @@ use crate::terminal::{count, inert, say_json};
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  veda status --json")]
 pub(super) struct Status {
+    /// Print what another runtime needs to work with this one: the envelope's schema, the agents and the workflows
+    #[arg(long)]
+    manifest: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -25,6 +28,19 @@ impl Status {
             Keys::open(&home, &environment)?.sealer.public_key().to_pem()?,
             Interception::open(&home)?.certificate,
         );
+        if self.manifest {
+            let describe = |(name, agent): (_, &crate::config::Agent)| json!({ "name": name, "public_key": agent.public_key.as_ref().and_then(|key| key.to_pem().ok()) });
+            say_json(&json!({
+                "format": 1,
+                "version": env!("CARGO_PKG_VERSION"),
+                "schema_version": veda_handoff::SCHEMA_VERSION,
+                "envelope_schema": serde_json::from_str::<serde_json::Value>(veda_handoff::JSON_SCHEMA)?,
+                "public_key": public_key,
+                "agents": config.agents.all.iter().map(describe).collect::<Vec<_>>(),
+                "workflows": config.workflows,
+            }))?;
+            return Ok(ExitCode::SUCCESS);
+        }
         let (halts, processes, streams) = (store.halts()?, store.live_processes()?, home.ledger().streams()?);
         let changed_tools: Vec<_> = store.tool_changes()?.iter().map(|change| change.name()).collect();
         let bytes: u64 = streams

@@ -14,22 +14,31 @@ use anyhow::Result;
 use etcetera::BaseStrategy;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use veda_policies::section::{BudgetSection, LimitSection, RuleSection, Text, duration};
+use veda_policies::detect::{Detectors, KnownSecret, Secrets};
+use veda_policies::governance::Profile;
+use veda_policies::section::{
+    BudgetSection, DataClassSection, GroupSection, LimitSection, PriceSection, RuleSection, Text, duration,
+    word,
+};
+use veda_policies::workflow::Workflow;
 use veda_policies::{Mistake, Policy, Sections};
 
-pub(crate) use self::agents::Agents;
+pub(crate) use self::agents::{Agent, Agents};
 pub(crate) use self::diagnostic::Mistakes;
 pub(crate) use self::recipes::Recipes;
 pub(crate) use self::reload::Reloader;
 pub(crate) use self::secret::Secret;
 use crate::effects::retention::{CheckpointsSection, Retention};
 use crate::environment::usage;
+use crate::jwt::IssuerSection;
 use crate::notify::{Channel, NotifySection};
-use crate::records::operation;
 use crate::upstream::{CredentialSection, Credentials, Upstream, UpstreamSection};
 
 pub(crate) struct Config {
     pub(crate) policy: Policy,
+    pub(crate) detectors: Detectors,
+    pub(crate) profile: Option<Profile>,
+    pub(crate) workflows: Vec<Workflow>,
     pub(crate) recipes: Recipes,
     pub(crate) agents: Agents,
     pub(crate) upstream: Upstream,
@@ -49,31 +58,28 @@ pub(crate) struct Config {
     pub(crate) secret_files: Vec<PathBuf>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
 struct File {
-    #[serde(default)]
     packs: Vec<Text>,
-    #[serde(default)]
     recipes: Vec<Text>,
-    #[serde(default)]
-    rule: Vec<RuleSection>,
-    #[serde(default)]
-    limit: Vec<LimitSection>,
-    #[serde(default)]
-    budget: Vec<BudgetSection>,
-    #[serde(default)]
-    notify: Vec<NotifySection>,
+    workflows: Vec<Text>,
+    profile: Option<Text>,
     approval_wait: Option<Text>,
-    #[serde(default)]
+    max_risk: Option<toml::Spanned<u32>>,
+    max_retries: Option<u32>,
+    rule: Vec<RuleSection>,
+    limit: Vec<LimitSection>,
+    budget: Vec<BudgetSection>,
+    price: Vec<PriceSection>,
+    provider_group: Vec<GroupSection>,
+    data_class: Vec<DataClassSection>,
+    notify: Vec<NotifySection>,
     agent: BTreeMap<Text, agents::AgentSection>,
-    #[serde(default)]
+    issuer: BTreeMap<Text, IssuerSection>,
     provider: BTreeMap<Text, recipes::ProviderSection>,
-    #[serde(default)]
     upstream: UpstreamSection,
-    #[serde(default)]
     credential: BTreeMap<Text, CredentialSection>,
-    #[serde(default)]
     checkpoints: CheckpointsSection,
 }
 
@@ -142,53 +148,49 @@ impl Config {
         let recipes = Recipes::load(&file.recipes, &file.provider, &mut inputs).map_err(|error| {
             error.downcast::<Mistake>().map_or_else(|other| other, |mistake| report(vec![mistake]))
         })?;
-        let operations: Vec<_> =
-            recipes.catalog.operation_names().chain(operation::MATCHABLE.iter().copied()).collect();
-        let mut mistakes = Vec::new();
-        let sections =
-            Sections { packs: &file.packs, rules: &file.rule, limits: &file.limit, budgets: &file.budget };
-        let policy = Policy::compile(&sections, &operations).map_err(|found| mistakes.extend(found));
-        let agents = Agents::load(&file.agent, &mut inputs).map_err(|found| mistakes.push(found));
-        let upstream = Upstream::configure(&file.upstream, &mut inputs).map_err(|found| mistakes.push(found));
-        let credentials =
-            Credentials::load(&file.credential, &mut inputs).map_err(|found| mistakes.push(found));
-        let retention = Retention::configure(&file.checkpoints).map_err(|found| mistakes.push(found));
-        let channels = file.notify.iter().map(|section| Channel::load(section, &mut inputs));
-        let channels = channels.collect::<Result<_, _>>().map_err(|found| mistakes.push(found));
-        let approval_wait = file
-            .approval_wait
-            .as_ref()
-            .map_or(Ok(APPROVAL_WAIT), duration)
-            .map_err(|found| mistakes.push(found));
-        let (
-            Ok(policy),
-            Ok(agents),
-            Ok(upstream),
-            Ok(credentials),
-            Ok(retention),
-            Ok(channels),
-            Ok(approval_wait),
-        ) = (policy, agents, upstream, credentials, retention, channels, approval_wait)
-        else {
-            return Err(report(mistakes));
+        let operations = recipes.operations();
+        let (mut workflows, mut gates) = (Vec::new(), Vec::new());
+        for name in &file.workflows {
+            let source = inputs.read(name).map_err(|mistake| report(vec![mistake]))?;
+            let (workflow, its_gates) = Workflow::compile(&source, &operations)
+                .map_err(|mistakes| Mistakes::new(&inputs.folder.join(name.get_ref()), &source, mistakes))?;
+            workflows.push(workflow);
+            gates.extend(its_gates);
+        }
+        let sections = Sections {
+            packs: &file.packs,
+            rules: &file.rule,
+            limits: &file.limit,
+            budgets: &file.budget,
+            prices: &file.price,
+            groups: &file.provider_group,
+            gates,
+            max_risk: file.max_risk.as_ref(),
+            max_retries: file.max_retries,
         };
-        let digest = format!("{:.32}", const_hex::encode(inputs.hasher.finalize()));
-        let protected = crate::effects::paths::with_targets(inputs.sources.clone());
-        Ok(Self {
-            policy,
-            recipes,
-            agents,
-            upstream,
-            digest,
-            protected,
-            sources: inputs.sources,
-            secret_variables: inputs.secret_variables,
-            secret_files: inputs.secret_files,
-            credentials,
-            retention,
-            channels,
-            approval_wait,
-        })
+        let mut mistakes = Vec::new();
+        let policy = Policy::compile(sections, &operations).map_err(|found| mistakes = found).ok();
+        // Every part is read before any mistake is reported, so that one pass shows them all.
+        macro_rules! parts {
+            ($($part:ident = $loading:expr),* $(,)?) => {
+                $(let $part = $loading.map_err(|mistake| mistakes.push(mistake)).ok();)*
+                let (Some(policy), $(Some($part)),*) = (policy, $($part),*) else { return Err(report(mistakes)) };
+                let digest = format!("{:.32}", const_hex::encode(inputs.hasher.finalize()));
+                let protected = crate::effects::paths::with_targets(inputs.sources.clone());
+                let Inputs { sources, secret_variables, secret_files, .. } = inputs;
+                return Ok(Self { policy, recipes, workflows, digest, protected, sources, secret_variables, secret_files, $($part),* });
+            };
+        }
+        parts! {
+            agents = Agents::load(&file.agent, &file.issuer, &mut inputs),
+            upstream = Upstream::configure(&file.upstream, &mut inputs),
+            credentials = Credentials::load(&file.credential, &mut inputs),
+            retention = Retention::configure(&file.checkpoints),
+            channels = file.notify.iter().map(|section| Channel::load(section, &mut inputs)).collect::<Result<_, _>>(),
+            approval_wait = file.approval_wait.as_ref().map_or(Ok(APPROVAL_WAIT), duration),
+            profile = file.profile.as_ref().map(|name| word(name, "profile")).transpose(),
+            detectors = Detectors::new(Secrets::new(inputs.secrets.drain(..).chain(Secret::own())), &file.data_class),
+        }
     }
 
     pub(crate) fn has_credential_for(&self, call: &veda_policies::Call) -> bool {
@@ -203,6 +205,8 @@ pub(crate) struct Inputs {
     sources: Vec<PathBuf>,
     secret_variables: Vec<String>,
     secret_files: Vec<PathBuf>,
+    /// Their values, where this process has them.
+    pub(crate) secrets: Vec<KnownSecret>,
 }
 
 impl Inputs {
@@ -214,6 +218,7 @@ impl Inputs {
             sources: vec![path.to_owned()],
             secret_variables: Vec::new(),
             secret_files: Vec::new(),
+            secrets: Vec::new(),
         }
     }
 

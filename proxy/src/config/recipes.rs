@@ -104,6 +104,11 @@ impl Recipes {
         Ok(Self { catalog, hosts })
     }
 
+    /// Every name that a call can be given.
+    pub(crate) fn operations(&self) -> Vec<&str> {
+        self.catalog.operation_names().chain(crate::records::operation::MATCHABLE.iter().copied()).collect()
+    }
+
     /// The recipe that has `operation`, and the origin of the first host that is spelled out for it.
     /// Only this machine is spoken to without TLS.
     pub(crate) fn home_of(&self, operation: &str) -> Option<(Arc<Recipe>, String)> {

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use veda_policies::Mistake;
+use veda_policies::detect::KnownSecret;
 use veda_policies::section::Text;
 
 use super::Inputs;
@@ -23,7 +24,7 @@ impl Secret {
         file: &Option<Text>,
         inputs: &mut Inputs,
     ) -> Result<Option<Self>, Mistake> {
-        match (variable, file) {
+        let secret = match (variable, file) {
             (Some(_), Some(file)) => {
                 Err(Mistake::new(file.span(), "a secret comes from a variable or a file, not both"))
             }
@@ -37,7 +38,26 @@ impl Secret {
                 Ok(Some(Self::File(path)))
             }
             (None, None) => Ok(None),
-        }
+        }?;
+        inputs.secrets.extend(secret.as_ref().and_then(Self::known));
+        Ok(secret)
+    }
+
+    /// veda's own keys, which belong nowhere else.
+    pub(super) fn own() -> impl Iterator<Item = KnownSecret> {
+        environment::SECRET_VARIABLES.into_iter().filter_map(|name| Self::Variable(name.into()).known())
+    }
+
+    fn known(&self) -> Option<KnownSecret> {
+        let name = match self {
+            Self::Variable(name) => name.clone(),
+            Self::File(path) => path.file_name()?.to_string_lossy().into_owned(),
+        };
+        Some(KnownSecret {
+            name: format!("the secret in {name}").into(),
+            value: self.read().ok()?,
+            hosts: Vec::new(),
+        })
     }
 
     pub(crate) fn read(&self) -> Result<String, String> {

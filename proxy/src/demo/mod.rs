@@ -93,7 +93,7 @@ async fn act(gateway: &Arc<Gateway>, listener: Listener, api: Listener, plan: &P
     let (mut agent, notes) =
         (Agent::new(listener.address, agent_end), format!("http://{}/notes", api.address));
     listener.serve(proxy)?;
-    tokio::spawn(api.accept(notes_api)?);
+    tokio::spawn(api.accept(|tcp, _| notes_api(tcp))?);
     let (reader, writer) = tokio::io::split(wrapper_end);
     let wrapper = Relay::run(
         gateway,
@@ -119,7 +119,18 @@ async fn act(gateway: &Arc<Gateway>, listener: Listener, api: Listener, plan: &P
             .into_iter()
             .next()
             .context("the write was not checkpointed")?;
-        undo::undo(gateway, &undo::operator(gateway), &newest, &[], false).await?;
+        undo::undo(
+            gateway,
+            &crate::pipeline::Caller {
+                config: gateway.config.load_full(),
+                agent: crate::environment::operator_name().into(),
+                run: uuid::Uuid::new_v4().to_string().into(),
+            },
+            &newest,
+            &[],
+            false,
+        )
+        .await?;
         Ok([original, written, fs::read_to_string(plan)?])
     };
     tokio::select! {
@@ -152,6 +163,7 @@ impl Scratch {
             role: "scratch".into(),
             listeners,
             is_resident: false,
+            is_one_run: true,
             observes: false,
         })
     }

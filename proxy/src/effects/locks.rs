@@ -7,6 +7,7 @@ use uuid::Uuid;
 
 use crate::gateway::Gateway;
 use crate::refusal::{Code, Refusal};
+use crate::store::{self, Store};
 
 /// Released on drop, or by whichever process finds this one dead.
 pub(crate) struct Locks {
@@ -20,18 +21,32 @@ impl Locks {
         holder: Uuid,
         resources: Vec<String>,
     ) -> Result<Self, Refusal> {
-        let (resources, started) = (Arc::new(resources), Instant::now());
+        let are_free =
+            move |store: &Store, holder, process: &str| store.try_lock(&resources, holder, process);
+        let locks = Self::wait(gateway, holder, PATIENCE, are_free).await?;
+        locks.ok_or_else(|| {
+            Code::CheckpointFailed.because("another call has been changing the same thing for 60 seconds")
+        })
+    }
+
+    /// Tries to `take` locks for a holder in a process, until it succeeds or `patience` ends.
+    pub(crate) async fn wait(
+        gateway: &Arc<Gateway>,
+        holder: Uuid,
+        patience: Duration,
+        take: impl Fn(&Store, Uuid, &str) -> Result<bool, store::Error> + Send + Sync + 'static,
+    ) -> Result<Option<Self>, Refusal> {
+        let (take, started) = (Arc::new(take), Instant::now());
         // Made first, so that locks taken just as the caller gives up are still released.
-        let locks = Self { gateway: Arc::clone(gateway), holder };
+        let locks = Arc::new(Self { gateway: Arc::clone(gateway), holder });
         loop {
             let released = gateway.lock_released.notified();
-            let (resources, process) = (Arc::clone(&resources), gateway.process.clone());
-            if gateway.store.run(move |store| store.try_lock(&resources, holder, &process)).await? {
-                return Ok(locks);
+            let (take, held) = (Arc::clone(&take), Arc::clone(&locks));
+            if gateway.store.run(move |store| take(store, holder, &held.gateway.process)).await? {
+                return Ok(Arc::into_inner(locks));
             }
-            if started.elapsed() > PATIENCE {
-                return Err(Code::CheckpointFailed
-                    .because("another call has been changing the same thing for 60 seconds"));
+            if started.elapsed() > patience {
+                return Ok(None);
             }
             let pause = (started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(100));
             if tokio::time::timeout(pause, released).await.is_err() && pause.as_millis() == 100 {

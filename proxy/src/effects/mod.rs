@@ -2,6 +2,7 @@
 //! and taking it back.
 
 pub(crate) mod api;
+pub(crate) mod course;
 pub(crate) mod files;
 mod locks;
 pub(crate) mod paths;
@@ -12,6 +13,7 @@ pub(crate) mod workspace;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::course::Course;
 pub(crate) use self::locks::Locks;
 pub(crate) use self::settle::{Guarded, masker, settle_inherited};
 

@@ -145,6 +145,9 @@ pub(super) fn record_verdict(gateway: &Gateway, job: &Job, evidence: Evidence) -
     };
     let detail = Detail { evidence: Some(evidence), time: Some(time.clone()), ..Detail::of(job.call) };
     gateway.ledger.append(&entry, Some(&detail))?.write()?;
+    if job.is_step {
+        gateway.store.judge_step(job.call, ruling.verdict().as_str())?;
+    }
     if ruling.verdict() == Verdict::Fail {
         let (agent, target) = (&*job.agent, job.target.as_str());
         notify::send(gateway, &Notice { occasion: Occasion::Fail, agent, call: Some(job.call), target });

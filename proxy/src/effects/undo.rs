@@ -33,15 +33,6 @@ pub(crate) struct Undone {
     pub(crate) caveat: Option<&'static str>,
 }
 
-/// The person at this terminal, with a run of their own for what they undo.
-pub(crate) fn operator(gateway: &Gateway) -> Caller {
-    Caller {
-        config: gateway.config.load_full(),
-        agent: crate::environment::operator_name().into(),
-        run: Uuid::new_v4().to_string().into(),
-    }
-}
-
 /// The jobs to undo, in order: newest first. A file write that a workspace's checkpoint covers is
 /// left to that, and listed beside it.
 pub(crate) async fn schedule(gateway: &Arc<Gateway>, jobs: Vec<Job>) -> Result<Vec<(Job, Vec<Uuid>)>> {

@@ -17,7 +17,9 @@ impl Admin {
     /// Keeps answering through a drain, so that `/ready` can say so.
     pub(crate) fn serve(listener: Listener, gateway: &Arc<Gateway>) -> anyhow::Result<()> {
         let admin = Arc::new(Self(Arc::clone(gateway)));
-        tokio::spawn(listener.accept(move |tcp| serve_connection(Box::new(tcp), Arc::clone(&admin)))?);
+        tokio::spawn(
+            listener.accept(move |tcp, peer| serve_connection(Box::new(tcp), peer, Arc::clone(&admin)))?,
+        );
         Ok(())
     }
 
@@ -46,7 +48,7 @@ impl Handler for Admin {
         &self.0
     }
 
-    async fn handle(self: Arc<Self>, request: Request) -> Response {
+    async fn handle(self: Arc<Self>, request: Request, _: std::net::IpAddr) -> Response {
         let origin = request.headers().get(header::ORIGIN);
         let allowed = origin.filter(|origin| {
             self.0.environment.cors_origin.as_ref().is_some_and(|allowed| *origin == allowed)

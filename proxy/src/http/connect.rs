@@ -2,6 +2,7 @@
 //! request inside is then a call, and a refusal arrives where the client will show it.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::HeaderValue;
@@ -24,6 +25,7 @@ pub(super) async fn open(
     caller: Caller,
     credential: Option<HeaderValue>,
     mut request: Request,
+    peer: IpAddr,
 ) -> Response {
     let gateway = Arc::clone(proxy.gateway());
     let http = match normalise::connect(&request) {
@@ -38,11 +40,12 @@ pub(super) async fn open(
     {
         return tunnel::open(&gateway, intake, upgrade).await;
     }
-    gateway.tasks.spawn(intercept(Inside { proxy, credential, scheme: Scheme::Http, endpoint }, upgrade));
+    let inside = Inside { proxy, opener: intake.caller, credential, scheme: Scheme::Http, endpoint };
+    gateway.tasks.spawn(intercept(inside, upgrade, peer));
     Response::new(Download::default())
 }
 
-async fn intercept(mut inside: Inside, upgrade: OnUpgrade) {
+async fn intercept(mut inside: Inside, upgrade: OnUpgrade, peer: IpAddr) {
     let Ok(upgraded) = upgrade.await else { return };
     let Some(io) = peek(Box::new(TokioIo::new(upgraded)), inside.closing()).await else { return };
     let is_tls = io.buffer().first() == Some(&TLS_HANDSHAKE);
@@ -66,7 +69,7 @@ async fn intercept(mut inside: Inside, upgrade: OnUpgrade) {
             Ok(Err(None)) | Err(_) => return,
         };
     }
-    serve_connection(io, Arc::new(inside)).await;
+    serve_connection(io, peer, Arc::new(inside)).await;
 }
 
 /// Fails with a refusal if there is something for the operator to see.

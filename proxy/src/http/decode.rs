@@ -30,13 +30,7 @@ pub(crate) fn decompress<'a>(
         let unreadable = |cause: &dyn std::fmt::Display| {
             Code::RequestInvalid.because(format!("the body cannot be decoded as `{encoding:.40}`: {cause}"))
         };
-        let reader: Box<dyn Read> = match encoding.as_str() {
-            "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(&*body)),
-            "deflate" => Box::new(flate2::read::ZlibDecoder::new(&*body)),
-            "br" => Box::new(brotli_decompressor::Decompressor::new(&*body, 1 << 16)),
-            "zstd" => Box::new(zstd::Decoder::new(&*body).map_err(|error| unreadable(&error))?),
-            _ => return Err(unreadable(&"use gzip, deflate, br or zstd")),
-        };
+        let reader = decoder(encoding, &body).map_err(|error| unreadable(&error))?;
         let mut decoded = Vec::new();
         if reader.take(limit as u64 + 1).read_to_end(&mut decoded).map_err(|error| unreadable(&error))?
             > limit
@@ -48,8 +42,27 @@ pub(crate) fn decompress<'a>(
     Ok(body)
 }
 
+/// As much as can be decoded of the start of a body, up to `limit` bytes.
+pub(super) fn decompress_start(headers: &HeaderMap, start: &[u8], limit: usize) -> Vec<u8> {
+    let (encoding, mut decoded) =
+        (tokens(headers, &header::CONTENT_ENCODING).last().unwrap_or_default(), Vec::new());
+    let _ = decoder(&encoding, start).and_then(|reader| reader.take(limit as u64).read_to_end(&mut decoded));
+    decoded
+}
+
+fn decoder<'a>(encoding: &str, body: &'a [u8]) -> std::io::Result<Box<dyn Read + 'a>> {
+    Ok(match encoding {
+        "identity" => Box::new(body),
+        "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(body)),
+        "deflate" => Box::new(flate2::read::ZlibDecoder::new(body)),
+        "br" => Box::new(brotli_decompressor::Decompressor::new(body, 1 << 16)),
+        "zstd" => Box::new(zstd::Decoder::new(body)?),
+        _ => return Err(std::io::Error::other("use gzip, deflate, br or zstd")),
+    })
+}
+
 /// A decoded body as `args`. Servers often ignore the media type, so JSON is JSON under any.
-pub(super) fn args(headers: &HeaderMap, body: &[u8]) -> Result<Args, Refusal> {
+pub(crate) fn args(headers: &HeaderMap, body: &[u8]) -> Result<Args, Refusal> {
     if body.is_empty() {
         return Ok(Args::None);
     }

@@ -1,26 +1,24 @@
 //! One request and its response.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::request::Parts;
-use http::uri::PathAndQuery;
 use http::{Method, StatusCode, Version, header};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use veda_policies::address::Reach;
-use veda_policies::{Effect, Endpoint, Http, Scheme};
+use veda_policies::{Endpoint, Scheme};
 
-use super::download::is_grpc_error;
 use super::normalise::{self, media_type, strip_hop};
-use super::{Download, MAX_INSPECTED_BYTES, Request, Response, Upload, decode, problem, tunnel};
-use crate::effects::api::reply_from_http;
+use super::upload::MAX_HELD_BYTES;
+use super::{
+    Delivery, Download, MAX_INSPECTED_BYTES, Request, Response, Upload, context, decode, problem, routing,
+    tunnel,
+};
 use crate::gateway::Gateway;
 use crate::mcp::inspect::{self, Inspection};
-use crate::pipeline::{Answered, Caller, Completion, Intake, Permit, Pipeline, Tool, classify};
-use crate::records::Outcome;
-use crate::refusal::{Code, Refusal};
-use crate::upstream::{Answer, Head, Io, Route, Upstream};
+use crate::pipeline::{Answered, Caller, Completion, Intake, Pipeline, classify};
+use crate::refusal::Refusal;
+use crate::upstream::{Answer, Io};
 use crate::watch::Cutoff;
 
 #[derive(Clone, Copy)]
@@ -37,34 +35,93 @@ pub(crate) async fn run(
     destination: Destination<'_>,
     request: Request,
 ) -> Response {
-    let (mut parts, body) = request.into_parts();
-    let is_grpc =
-        parts.version == Version::HTTP_2 && media_type(&parts.headers).starts_with("application/grpc");
-    let is_npm =
-        parts.headers.get(header::USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"npm/"));
-    let upgrade = parts.extensions.remove::<OnUpgrade>();
-    let mut upload = Upload::new(body, &parts.headers);
-    let (mut intake, mut inspection) = (Intake::new(caller), None);
-    intake.objection =
-        describe(gateway, &mut intake, &mut parts, destination, &mut upload, &mut inspection).await.err();
-    if intake.call.http.is_none() {
-        intake.description = Some(problem::describe(&parts));
-    }
-    // HTTP/2 straight to the proxy says nothing of what the server speaks.
-    let offers_h2 =
-        parts.version == Version::HTTP_2 && (is_grpc || matches!(destination, Destination::Tunnel(..)));
-    let mut delivery = Delivery::new(parts, upload, offers_h2, None);
-    let _waiting = inspection.as_ref().and_then(|inspection| inspection.cancel_on_hangup(&mut delivery));
-    let reply = Pipeline(Arc::clone(gateway)).submit(intake, delivery).await;
-    let response = match (reply.result, inspection) {
-        (result, Some(inspection)) => Box::pin(inspection.conclude(reply.call, result)).await,
-        (Ok(Answered::Forwarded(answer, completion)), None) => relay(answer, completion, upgrade),
-        (Ok(Answered::Planned), None) => problem::planned(reply.call),
-        (Err(refusal), None) if is_grpc => problem::respond_grpc(&refusal),
-        (Err(refusal), None) if is_npm => problem::respond_npm(reply.call, &refusal),
-        (Err(refusal), None) => problem::respond(Some(reply.call), &refusal),
+    let host = match destination {
+        Destination::InRequest => request.uri().host(),
+        Destination::Tunnel(_, endpoint) => Some(endpoint.host.as_str()),
     };
-    problem::identified(response, reply.call)
+    if host.map_or(request.uri().path() == "/context", |host| host.eq_ignore_ascii_case(context::OWN_HOST)) {
+        return Box::pin(context::answer(gateway, caller, request)).await;
+    }
+    let (parts, body) = request.into_parts();
+    let upload = Upload::new(body, &parts.headers);
+    Exchange::open(gateway, Intake::new(caller), destination, parts, upload).await.dispatch(gateway).await
+}
+
+/// A request that has been read as far as its call needs.
+pub(crate) struct Exchange {
+    pub(super) intake: Intake,
+    delivery: Delivery,
+    inspection: Option<Box<Inspection>>,
+    upgrade: Option<OnUpgrade>,
+    dialect: Dialect,
+}
+
+/// How the client must be told of a refusal.
+enum Dialect {
+    Plain,
+    Grpc,
+    Npm,
+}
+
+impl Exchange {
+    pub(crate) async fn open(
+        gateway: &Arc<Gateway>,
+        mut intake: Intake,
+        destination: Destination<'_>,
+        mut parts: Parts,
+        mut upload: Upload,
+    ) -> Box<Self> {
+        let is_h2 = parts.version == Version::HTTP_2;
+        let dialect = match parts.headers.get(header::USER_AGENT) {
+            _ if is_h2 && media_type(&parts.headers).starts_with("application/grpc") => Dialect::Grpc,
+            Some(agent) if agent.as_bytes().starts_with(b"npm/") => Dialect::Npm,
+            _ => Dialect::Plain,
+        };
+        let (upgrade, mut inspection) = (parts.extensions.remove::<OnUpgrade>(), None);
+        intake.objection =
+            describe(gateway, &mut intake, &mut parts, destination, &mut upload, &mut inspection).await.err();
+        if intake.call.http.is_none() {
+            intake.description = Some(problem::describe(&parts));
+        }
+        // HTTP/2 straight to the proxy says nothing of what the server speaks.
+        let offers_h2 =
+            is_h2 && (matches!(dialect, Dialect::Grpc) || matches!(destination, Destination::Tunnel(..)));
+        Box::new(Self {
+            intake,
+            delivery: Delivery::new(parts, upload, offers_h2, None),
+            inspection,
+            upgrade,
+            dialect,
+        })
+    }
+
+    /// To its own host, or to its provider group.
+    pub(crate) async fn dispatch(self: Box<Self>, gateway: &Arc<Gateway>) -> Response {
+        let config = Arc::clone(&self.intake.caller.config);
+        match routing::group_of(&config, &self.intake) {
+            Some(group) => Box::pin(routing::route(gateway, self, group)).await,
+            None => self.carry(gateway).await.0,
+        }
+    }
+
+    /// Also says whether the tool may have seen the call.
+    pub(super) async fn carry(mut self: Box<Self>, gateway: &Arc<Gateway>) -> (Response, bool) {
+        let _waiting =
+            self.inspection.as_ref().and_then(|inspection| inspection.cancel_on_hangup(&mut self.delivery));
+        let reply = Pipeline(Arc::clone(gateway)).submit(self.intake, self.delivery).await;
+        let may_be_seen = reply.result.as_ref().map_or_else(|refusal| refusal.may_be_seen, |_| true);
+        let response = match (reply.result, self.inspection) {
+            (result, Some(inspection)) => Box::pin(inspection.conclude(reply.call, result)).await,
+            (Ok(Answered::Forwarded(answer, completion)), None) => relay(answer, completion, self.upgrade),
+            (Ok(Answered::Planned), None) => problem::planned(reply.call),
+            (Err(refusal), None) => match self.dialect {
+                Dialect::Plain => problem::respond(Some(reply.call), &refusal),
+                Dialect::Grpc => problem::respond_grpc(&refusal),
+                Dialect::Npm => problem::respond_npm(reply.call, &refusal),
+            },
+        };
+        (problem::identified(response, reply.call), may_be_seen)
+    }
 }
 
 /// Normalises and classifies, reading as much of the body as that takes.
@@ -101,6 +158,19 @@ async fn describe(
     if intake.recognised.as_ref().is_some_and(|recognised| recognised.resource().is_some()) {
         Box::pin(hold_for_recipe(intake, upload)).await?;
     }
+    // So that it is screened before any of it leaves. A client that waits to be asked is the server's to ask.
+    let most =
+        if intake.caller.config.detectors.has_classes() { MAX_HELD_BYTES } else { MAX_ALWAYS_HELD_BYTES };
+    let is_encoded =
+        intake.call.http.as_ref().is_some_and(|http| http.headers.contains_key(header::CONTENT_ENCODING));
+    let is_small = upload.declared_length().is_some_and(|length| length <= most && !upload.awaits_continue());
+    if intake.raw_args.is_none()
+        && intake.call.mcp.is_none()
+        && !upload.is_empty()
+        && (is_small || is_encoded)
+    {
+        intake.raw_args = upload.hold_if_small().await?;
+    }
     intake.is_streamed = !upload.is_empty() && intake.raw_args.is_none() && intake.call.mcp.is_none();
     Ok(())
 }
@@ -122,13 +192,8 @@ async fn hold_for_recipe(intake: &mut Intake, upload: &mut Upload) -> Result<(),
     let body = upload.hold_if_small().await?;
     (intake.is_body_read, intake.raw_args) = (body.is_some(), body.filter(|body| !body.is_empty()));
     let is_document = intake.recognised.as_ref().is_some_and(|recognised| !recognised.stores_content());
-    // Only for the record: no rule has asked for these, so one that cannot be read refuses nothing.
-    if let (Some(http), Some(body), true, None) =
-        (&intake.call.http, &intake.raw_args, is_document, intake.call.args.json())
-    {
-        intake.call.args = decode::decompress(&http.headers, body, MAX_INSPECTED_BYTES)
-            .and_then(|body| decode::args(&http.headers, &body))
-            .unwrap_or_default();
+    if is_document {
+        intake.decode_for_the_record();
     }
     Ok(())
 }
@@ -147,115 +212,6 @@ async fn read_body(intake: &mut Intake, upload: &mut Upload, needs_args: bool) -
         }
     }
     classify::http(intake)
-}
-
-/// A request, ready to be sent upstream.
-pub(crate) struct Delivery {
-    path_and_query: PathAndQuery,
-    extensions: http::Extensions,
-    upload: Upload,
-    offers_h2: bool,
-    /// For a wrapped server: the operator chose its URL, so the call that policy sees has none.
-    wrapped: Option<Http>,
-    /// For a protocol in which hanging up is how a client cancels.
-    pub(crate) hung_up: Option<tokio_util::sync::CancellationToken>,
-}
-
-impl Delivery {
-    pub(crate) fn new(parts: Parts, upload: Upload, offers_h2: bool, wrapped: Option<Http>) -> Self {
-        let path_and_query =
-            parts.uri.into_parts().path_and_query.unwrap_or_else(|| PathAndQuery::from_static("/"));
-        Self { path_and_query, extensions: parts.extensions, upload, offers_h2, wrapped, hung_up: None }
-    }
-
-    /// Sends what is not a call to a wrapped server.
-    pub(crate) async fn pass(
-        mut self,
-        gateway: &Gateway,
-        upstream: &Upstream,
-    ) -> Result<http::Response<Answer>, Refusal> {
-        let http = self.wrapped.take().ok_or_else(no_destination)?;
-        let route = upstream.route(&http.endpoint, Reach::Pinned, &gateway.watch.view()?.listeners).await?;
-        self.send(upstream, &http, &route, None, false).await
-    }
-
-    async fn send(
-        mut self,
-        upstream: &Upstream,
-        http: &Http,
-        route: &Route,
-        mut completion: Option<&mut Completion>,
-        is_read: bool,
-    ) -> Result<http::Response<Answer>, Refusal> {
-        let has_body = !self.upload.is_empty();
-        let payload = self.upload.payload(completion.as_deref_mut());
-        let meter = completion.filter(|_| has_body).map(Completion::meter);
-        let head = Head {
-            scheme: http.scheme,
-            endpoint: &http.endpoint,
-            method: &http.method,
-            path_and_query: &self.path_and_query,
-            headers: &http.headers,
-            extensions: Some(&self.extensions),
-            offers_h2: self.offers_h2,
-            is_repeatable: is_read && http.method.is_safe(),
-        };
-        upstream.send_in_time(route, &head, payload, meter.as_ref()).await
-    }
-}
-
-impl Tool for Delivery {
-    type Answer = http::Response<Answer>;
-
-    async fn deliver(mut self, permit: Permit<'_>) -> Result<Self::Answer, Refusal> {
-        let Permit { intake, route, effect, completion, edits, witness, .. } = permit;
-        let (upstream, wrapped) = (&intake.caller.config.upstream, self.wrapped.take());
-        let http = wrapped.as_ref().or(intake.call.http.as_ref()).ok_or_else(no_destination)?;
-
-        let stamped = edits.headers.clone().map(|headers| Http { headers, ..http.clone() });
-        let http = stamped.as_ref().unwrap_or(http);
-        edits.body.clone().into_iter().for_each(|body| self.upload.replace(body));
-        let pinned;
-        let route = match route {
-            Some(route) => route,
-            None => {
-                pinned = Box::pin(upstream.route(
-                    &http.endpoint,
-                    Reach::Pinned,
-                    &completion.gateway.watch.view()?.listeners,
-                ))
-                .await?;
-                &pinned
-            }
-        };
-        let hung_up = self.hung_up.take();
-        let mut response = tokio::select! {
-            biased;
-            sent = self.send(upstream, http, route, Some(completion), effect == Effect::Read) => sent?,
-            Some(()) = async { hung_up.as_ref()?.cancelled().await; Some(()) } => return Err(Code::CallCancelled.because("the client hung up").after_sending()),
-        };
-        let status = response.status();
-        if let Some(witness) = witness {
-            let reading = tokio::time::timeout(
-                Duration::from_secs(30),
-                response.body_mut().read_ahead(MAX_WITNESSED_BYTES),
-            );
-            let body = Box::pin(reading).await.ok().flatten().unwrap_or_default();
-            let body = decode::decompress(response.headers(), &body, MAX_WITNESSED_BYTES).unwrap_or_default();
-            *witness = Some(reply_from_http(status, response.headers(), body.into_owned()));
-        }
-        completion.status = Some(status.as_u16());
-        completion.outcome = if status.as_u16() >= 400 || is_grpc_error(response.headers()) {
-            Outcome::Error
-        } else {
-            Outcome::Ok
-        };
-        Ok(response)
-    }
-}
-
-fn no_destination() -> Refusal {
-    Code::RequestInvalid.because("the request has no destination")
 }
 
 /// Streams an upstream response to the client.
@@ -306,5 +262,4 @@ pub(crate) fn for_client<B>(mut response: http::Response<B>) -> http::Response<B
     response
 }
 
-/// An answer is read for the id of what was made. A longer one is relayed unread.
-const MAX_WITNESSED_BYTES: usize = 8 << 20;
+const MAX_ALWAYS_HELD_BYTES: u64 = 64 << 10;

@@ -2,13 +2,17 @@
 
 pub(crate) mod admin;
 mod connect;
+mod context;
 pub(crate) mod decode;
+mod delivery;
 mod download;
 pub(crate) mod exchange;
+mod govern;
 pub(crate) mod normalise;
 mod own_server;
 pub(crate) mod problem;
 mod proxy;
+mod routing;
 pub(crate) mod server;
 mod tunnel;
 mod upload;
@@ -16,6 +20,7 @@ mod wire;
 
 use http::HeaderName;
 
+pub(crate) use self::delivery::Delivery;
 pub(crate) use self::download::{Download, Feed};
 pub(crate) use self::proxy::Proxy;
 pub(crate) use self::upload::{MAX_INSPECTED_BYTES, Upload};

@@ -118,6 +118,14 @@ pub(crate) fn strip_hop(headers: &mut HeaderMap, is_upgrade: bool) {
     }
 }
 
+/// Whether it is a header by which a request signs in.
+pub(crate) fn is_credential(name: &HeaderName) -> bool {
+    let name = name.as_str();
+    matches!(name, "authorization" | "cookie" | "apikey" | "api-key")
+        || name.ends_with("-api-key")
+        || name.ends_with("-token")
+}
+
 /// The comma-separated words of a header, in lower case.
 pub(crate) fn tokens<'a>(
     headers: &'a HeaderMap,

@@ -64,5 +64,5 @@ pub(super) async fn relay(mut server: TcpStream, mut request: Request) -> Respon
             .ok()
         });
     }
-    response.map(|body| Download::upstream(body.into()))
+    response.map(|body| Download::upstream(crate::upstream::Answer::new(body)))
 }

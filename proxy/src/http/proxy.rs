@@ -1,5 +1,6 @@
 //! The forward proxy: who is asking, and whether it is a request or a tunnel.
 
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
 use http::{HeaderValue, Method, header};
@@ -11,7 +12,7 @@ use super::{Request, Response, connect, own_server, problem};
 use crate::gateway::Gateway;
 use crate::keys::Interception;
 use crate::pipeline::{Admits, Caller, Identity};
-use crate::refusal::Refusal;
+
 use crate::sandbox::Channel;
 
 pub(crate) struct Proxy {
@@ -27,26 +28,26 @@ impl Handler for Proxy {
         &self.identity.gateway
     }
 
-    async fn handle(self: Arc<Self>, mut request: Request) -> Response {
+    async fn handle(self: Arc<Self>, mut request: Request, peer: IpAddr) -> Response {
         if self.inside.get().is_some()
             && let Some(server) = Box::pin(own_server::find(&self, &request)).await
         {
             return Box::pin(own_server::relay(server, request)).await;
         }
         let credential = request.headers_mut().remove(header::PROXY_AUTHORIZATION);
-        match self.identify(credential.as_ref()) {
+        match self.identity.identify(self.admits, credential.as_ref(), peer, request.headers()).await {
             Ok(caller) if request.method() == Method::CONNECT => {
-                Box::pin(connect::open(self, caller, credential, request)).await
+                Box::pin(connect::open(self, caller, credential, request, peer)).await
             }
             Ok(caller) => exchange::run(self.gateway(), caller, Destination::InRequest, request).await,
             Err(refusal) => {
-                problem::turn_away(self.gateway(), self.identity.stranger(), request, refusal).await
+                Box::pin(problem::turn_away(self.gateway(), self.identity.stranger(), request, refusal)).await
             }
         }
     }
 
     fn suspect(&self) -> Option<Caller> {
-        Some(self.identify(None).unwrap_or_else(|_| self.identity.stranger()))
+        Some(self.identity.suspect(self.admits))
     }
 }
 
@@ -60,14 +61,13 @@ impl Proxy {
             inside: OnceLock::new(),
         }))
     }
-    fn identify(&self, credential: Option<&HeaderValue>) -> Result<Caller, Refusal> {
-        self.identity.identify(self.admits, credential)
-    }
 }
 
 /// The inside of an intercepted `CONNECT`.
 pub(super) struct Inside {
     pub(super) proxy: Arc<Proxy>,
+    /// Who opened it.
+    pub(super) opener: Caller,
     /// Checked again for each request, so that a revoked token stops working at once.
     pub(super) credential: Option<HeaderValue>,
     pub(super) scheme: Scheme,
@@ -79,24 +79,18 @@ impl Handler for Inside {
         self.proxy.gateway()
     }
 
-    async fn handle(self: Arc<Self>, request: Request) -> Response {
-        match self.proxy.identify(self.credential.as_ref()) {
-            Ok(caller) => {
-                exchange::run(
-                    self.gateway(),
-                    caller,
-                    Destination::Tunnel(self.scheme, &self.endpoint),
-                    request,
-                )
-                .await
-            }
+    async fn handle(self: Arc<Self>, request: Request, peer: IpAddr) -> Response {
+        let (identity, destination) =
+            (&self.proxy.identity, Destination::Tunnel(self.scheme, &self.endpoint));
+        match identity.identify(self.proxy.admits, self.credential.as_ref(), peer, request.headers()).await {
+            Ok(caller) => exchange::run(self.gateway(), caller, destination, request).await,
             Err(refusal) => {
-                problem::turn_away(self.gateway(), self.proxy.identity.stranger(), request, refusal).await
+                Box::pin(problem::turn_away(self.gateway(), identity.stranger(), request, refusal)).await
             }
         }
     }
 
     fn suspect(&self) -> Option<Caller> {
-        self.proxy.identify(self.credential.as_ref()).ok()
+        Some(self.opener.clone())
     }
 }

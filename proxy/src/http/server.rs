@@ -1,7 +1,7 @@
 //! Accepts connections and speaks HTTP/1.1 or HTTP/2 on them, for every listener that veda has.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,7 +35,7 @@ pub(crate) trait Handler: Send + Sync + 'static {
     }
     fn gateway(&self) -> &Arc<Gateway>;
 
-    fn handle(self: Arc<Self>, request: Request) -> impl Future<Output = Response> + Send;
+    fn handle(self: Arc<Self>, request: Request, peer: IpAddr) -> impl Future<Output = Response> + Send;
 
     /// Under whose name to record bytes that are not HTTP, if they are to be recorded.
     fn suspect(&self) -> Option<Caller>;
@@ -69,8 +69,9 @@ impl Listener {
     pub(crate) fn serve<H: Handler>(self, handler: Arc<H>) -> Result<()> {
         let gateway = Arc::clone(handler.gateway());
         let tasks = gateway.tasks.clone();
-        let accepting = self
-            .accept(move |tcp| tasks.track_future(serve_connection(Box::new(tcp), Arc::clone(&handler))))?;
+        let accepting = self.accept(move |tcp, peer| {
+            tasks.track_future(serve_connection(Box::new(tcp), peer, Arc::clone(&handler)))
+        })?;
         tokio::spawn(gateway.draining.clone().run_until_cancelled_owned(accepting));
         Ok(())
     }
@@ -78,16 +79,16 @@ impl Listener {
     /// Gives each connection a task of its own, for ever.
     pub(crate) fn accept<F: Future<Output = ()> + Send + 'static>(
         self,
-        serve: impl Fn(TcpStream) -> F + Send,
+        serve: impl Fn(TcpStream, IpAddr) -> F + Send,
     ) -> Result<impl Future<Output = ()> + Send> {
         let listener = TcpListener::from_std(self.socket)?;
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         Ok(async move {
             loop {
                 match (listener.accept().await, Arc::clone(&places).try_acquire_owned()) {
-                    (Ok((tcp, _)), Ok(place)) => {
+                    (Ok((tcp, peer)), Ok(place)) => {
                         let _ = tcp.set_nodelay(true);
-                        let serving = serve(tcp);
+                        let serving = serve(tcp, peer.ip());
                         tokio::spawn(async move { (serving.await, place) });
                     }
                     (Ok((tcp, _)), Err(_)) => drop(tokio::spawn(problem::write_raw(
@@ -114,12 +115,13 @@ pub(super) async fn peek(io: Box<dyn Io>, closing: CancellationToken) -> Option<
 /// Boxed, because a tunnel inside a connection is served by this same function.
 pub(crate) fn serve_connection<H: Handler>(
     io: Box<dyn Io>,
+    peer: IpAddr,
     handler: Arc<H>,
 ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
     Box::pin(async move {
         match peek(io, handler.closing()).await {
-            Some(io) if io.buffer().starts_with(b"PRI ") => Box::pin(serve_http2(io, handler)).await,
-            Some(io) => serve_http1(io, handler).await,
+            Some(io) if io.buffer().starts_with(b"PRI ") => Box::pin(serve_http2(io, peer, handler)).await,
+            Some(io) => serve_http1(io, peer, handler).await,
             None => {}
         }
     })
@@ -140,14 +142,14 @@ macro_rules! run_until_drained {
     }};
 }
 
-async fn serve_http1<H: Handler>(io: BufReader<Box<dyn Io>>, handler: Arc<H>) {
+async fn serve_http1<H: Handler>(io: BufReader<Box<dyn Io>>, peer: IpAddr, handler: Arc<H>) {
     let (wire, activity) = Wire::new(io);
     let serving = Arc::clone(&handler);
     let service = service_fn(move |request: Request| {
         let (busy, is_connect, handler) =
             (activity.begin(), request.method() == Method::CONNECT, Arc::clone(&serving));
         Box::pin(async move {
-            let mut response = handler.handle(request).await;
+            let mut response = handler.handle(request, peer).await;
             if response.status() == StatusCode::SWITCHING_PROTOCOLS
                 || (is_connect && response.status().is_success())
             {
@@ -182,10 +184,10 @@ async fn serve_http1<H: Handler>(io: BufReader<Box<dyn Io>>, handler: Arc<H>) {
     problem::write_raw(io, call, refusal).await;
 }
 
-async fn serve_http2<H: Handler>(io: BufReader<Box<dyn Io>>, handler: Arc<H>) {
+async fn serve_http2<H: Handler>(io: BufReader<Box<dyn Io>>, peer: IpAddr, handler: Arc<H>) {
     let serving = Arc::clone(&handler);
     let service = service_fn(move |request| {
-        let handling = Arc::clone(&serving).handle(request);
+        let handling = Arc::clone(&serving).handle(request, peer);
         Box::pin(async move { Ok::<_, Infallible>(handling.await) })
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());

@@ -11,7 +11,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::pipeline::{Completion, Meter};
+use crate::pipeline::{Completion, Meter, StreamScreen};
 use crate::refusal::{Code, Refusal};
 use crate::upstream::Payload;
 use crate::watch::Cutoff;
@@ -23,6 +23,7 @@ pub(crate) struct Upload {
     /// The client sends nothing until it is asked to.
     awaits_continue: bool,
     room: Option<SemaphorePermit<'static>>,
+    screen: Option<Box<StreamScreen>>,
 }
 
 impl Upload {
@@ -33,7 +34,31 @@ impl Upload {
             awaits_continue: rest.is_some() && headers.contains_key(header::EXPECT),
             rest,
             room: None,
+            screen: None,
         }
+    }
+
+    pub(crate) fn whole(held: Bytes) -> Self {
+        Self { held, rest: None, awaits_continue: false, room: None, screen: None }
+    }
+
+    pub(super) fn awaits_continue(&self) -> bool {
+        self.awaits_continue
+    }
+
+    /// Whether `bytes` are the whole of it.
+    pub(super) fn is(&self, bytes: &Option<Bytes>) -> bool {
+        self.rest.is_none() && bytes.as_ref() == Some(&self.held)
+    }
+
+    /// Checks what is held now, and the rest as it streams.
+    pub(super) fn screen(&mut self, screen: Option<StreamScreen>) -> Result<(), Refusal> {
+        self.screen = screen.map(Box::new);
+        self.screen.as_mut().map_or(Ok(()), |screen| screen.check(&self.held))
+    }
+
+    pub(super) fn edit(&mut self, edit: impl FnOnce(&[u8]) -> Option<Bytes>) {
+        self.held = edit(&self.held).unwrap_or_else(|| self.held.clone());
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -124,7 +149,9 @@ impl Upload {
         }
         match self.rest.take() {
             None => Payload::Whole(held),
-            Some(rest) => Payload::Streamed(Streamed { held, rest, watchers }.boxed_unsync()),
+            Some(rest) => Payload::Streamed(
+                Streamed { held, rest, watchers, screen: self.screen.take() }.boxed_unsync(),
+            ),
         }
     }
 }
@@ -147,6 +174,7 @@ struct Streamed {
     held: Bytes,
     rest: Incoming,
     watchers: Option<(Meter, Cutoff)>,
+    screen: Option<Box<StreamScreen>>,
 }
 
 impl Body for Streamed {
@@ -161,6 +189,9 @@ impl Body for Streamed {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.held)))));
         }
         let polled = Pin::new(&mut self.rest).poll_frame(context).map_err(|error| broken(&error));
+        if let (Some(screen), Poll::Ready(Some(Ok(frame)))) = (&mut self.screen, &polled) {
+            screen.check(frame.data_ref().map_or(&[], |piece| piece))?;
+        }
         if let Some((meter, cutoff)) = &mut self.watchers {
             cutoff.check(polled.is_pending(), context)?;
             if let Poll::Ready(Some(Ok(frame))) = &polled {
@@ -193,7 +224,7 @@ fn broken(error: &hyper::Error) -> Refusal {
 
 pub(crate) const MAX_INSPECTED_BYTES: usize = 32 << 20;
 /// Leaves room for the pieces that are read before a body turns out to be larger.
-const MAX_HELD_BYTES: u64 = 28 << 20;
+pub(super) const MAX_HELD_BYTES: u64 = 28 << 20;
 /// Bytes of held bodies, across the process.
 static ROOM: Semaphore = Semaphore::const_new(256 << 20);
 const SILENCE: Duration = Duration::from_secs(60);

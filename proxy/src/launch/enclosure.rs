@@ -83,7 +83,7 @@ impl Enclosure {
             for exit in exits {
                 let (exit, gateway) = (exit?, Arc::clone(&gateway));
                 let port = exit.address.port();
-                tokio::spawn(exit.accept(move |inside| pass_out(Arc::clone(&gateway), inside, port))?);
+                tokio::spawn(exit.accept(move |inside, _| pass_out(Arc::clone(&gateway), inside, port))?);
             }
         }
         Ok(Self { child, _trust: trust, _socket: socket })

@@ -11,9 +11,9 @@ use super::inspect::{Inspection, ask_for_plain_answer, is_oauth, read_message};
 use super::sessions::Sessions;
 use super::tools::Server;
 use crate::gateway::Gateway;
-use crate::http::exchange::{Delivery, for_client, read_declarations};
+use crate::http::exchange::{for_client, read_declarations};
 use crate::http::server::Handler;
-use crate::http::{Download, Request, Response, Upload, normalise, problem};
+use crate::http::{Delivery, Download, Request, Response, Upload, normalise, problem};
 use crate::launch::Launch;
 use crate::pipeline::{Admits, Caller, Identity, Intake, Pipeline};
 use crate::records::operation;
@@ -127,10 +127,14 @@ impl Handler for Wrapper {
         &self.identity.gateway
     }
 
-    async fn handle(self: Arc<Self>, request: Request) -> Response {
-        let admitted = self.check_browser(&request).and_then(|()| {
-            self.identity.identify(self.admits, request.headers().get(header::PROXY_AUTHORIZATION))
-        });
+    async fn handle(self: Arc<Self>, request: Request, peer: std::net::IpAddr) -> Response {
+        let (headers, identity) = (request.headers(), &self.identity);
+        let admitted = match self.check_browser(&request) {
+            Ok(()) => {
+                identity.identify(self.admits, headers.get(header::PROXY_AUTHORIZATION), peer, headers).await
+            }
+            Err(refusal) => Err(refusal),
+        };
         let caller = match admitted {
             Ok(caller) => caller,
             Err(refusal) => {

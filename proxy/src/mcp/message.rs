@@ -204,27 +204,22 @@ impl Message {
         let text = format!("{refusal}. {} (call {call})", refusal.hint());
         let meta =
             json!({ "veda/call": call, "veda/code": refusal.code.as_str(), "veda/rule": refusal.rule });
-        self.own_reply(text, true, meta)
+        self.own_reply(text, meta)
     }
 
     pub(super) fn planned(&self, call: Uuid) -> Bytes {
         // An error, because a success would need the structured content that the tool declares.
         let text =
             "PLANNED: this call would be allowed. It was not sent, because its envelope is phase 1.".into();
-        self.own_reply(
-            text,
-            true,
-            json!({ "veda/call": call, "veda/phase": "1", "veda/decision": "allowed" }),
-        )
+        self.own_reply(text, json!({ "veda/call": call, "veda/phase": "1", "veda/decision": "allowed" }))
     }
 
-    fn own_reply(&self, text: String, is_error: bool, meta: Value) -> Bytes {
+    fn own_reply(&self, text: String, meta: Value) -> Bytes {
         let id = self.id.clone().unwrap_or_default();
         if !self.is("tools/call") || self.params.get("task").is_some() {
             return error(&id, REFUSED, &text, meta);
         }
-        let result = json!({ "resultType": "complete", "isError": is_error, "content": [{ "type": "text", "text": text }], "_meta": meta });
-        json!({ "jsonrpc": "2.0", "id": id, "result": result }).to_string().into()
+        error_result(&id, &text, meta)
     }
 }
 
@@ -255,6 +250,29 @@ pub(super) fn with_arguments(line: &[u8], arguments: &[u8]) -> Option<Bytes> {
         )
         .into(),
     )
+}
+
+/// A call's message, with another envelope.
+pub(crate) fn with_envelope(message: &[u8], envelope: &str) -> Option<Bytes> {
+    let message = std::str::from_utf8(message).ok()?;
+    Some(
+        raw::splice(
+            message,
+            vec![(raw::at(message, &["params", "_meta", "veda/handoff"])?, envelope.to_owned())],
+        )
+        .into(),
+    )
+}
+
+/// In place of a result that a rule withholds.
+pub(super) fn withheld(id: &Value, refusal: &Refusal) -> Bytes {
+    let meta = json!({ "veda/code": refusal.code.as_str(), "veda/rule": refusal.rule });
+    error_result(id, &format!("{refusal}. {}", refusal.hint()), meta)
+}
+
+fn error_result(id: &Value, text: &str, meta: Value) -> Bytes {
+    let result = json!({ "resultType": "complete", "isError": true, "content": [{ "type": "text", "text": text }], "_meta": meta });
+    json!({ "jsonrpc": "2.0", "id": id, "result": result }).to_string().into()
 }
 
 /// The reply to a request that the server will never answer.

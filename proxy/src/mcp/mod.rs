@@ -19,3 +19,5 @@ mod reply;
 mod sessionless;
 mod sessions;
 mod tools;
+
+pub(crate) use self::message::with_envelope;

@@ -329,9 +329,14 @@ impl Relay {
                 }
             }
         }
-        if let Some(line) = self.route(&message, arrival) {
-            self.send_to_client(line).await;
+        let Some(mut line) = self.route(&message, arrival) else { return };
+        if let Some(governor) = self.server.governor_of_strays(&self.gateway, &self.caller, text, &message) {
+            line = match Box::pin(governor.review(text, true)).await {
+                Ok(edited) => edited.map_or(line, Bytes::from),
+                Err(refusal) => message::withheld(&message.id.unwrap_or_default(), &refusal),
+            };
         }
+        self.send_to_client(line).await;
     }
 
     /// Hands a reply to whoever waits for it. Returns what is for the client.
@@ -413,7 +418,10 @@ impl Tool for Delivery {
         }
         let stamped =
             permit.edits.body.as_ref().and_then(|arguments| message::with_arguments(&self.line, arguments));
-        self.relay.send_to_server(stamped.unwrap_or(self.line)).await?;
+        let line = stamped.unwrap_or(self.line);
+        let governed =
+            permit.edits.envelope.as_ref().and_then(|envelope| message::with_envelope(&line, envelope));
+        self.relay.send_to_server(governed.unwrap_or(line)).await?;
         drop(self.unsent);
         // A cancelled write may go on all the same, so it keeps its lock for a little longer.
         let given_up = async {
@@ -431,7 +439,9 @@ impl Tool for Delivery {
         if let Some(witness) = permit.witness {
             *witness = serde_json::from_slice(&arrival.line).ok().as_ref().map(reply_from_tool);
         }
-        Ok(arrival.line)
+        let Some(governor) = permit.completion.governor.take() else { return Ok(arrival.line) };
+        let edited = governor.review(&String::from_utf8_lossy(&arrival.line), true).await?;
+        Ok(edited.map_or(arrival.line, Bytes::from))
     }
 }
 

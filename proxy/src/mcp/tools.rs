@@ -9,7 +9,7 @@ use veda_policies::{Http, Mcp, McpKind};
 
 use super::reply::ServerMessage;
 use crate::gateway::Gateway;
-use crate::pipeline::{Caller, Intake, classify};
+use crate::pipeline::{Caller, Governor, Intake, classify};
 use crate::refusal::{Code, Refusal};
 use veda_verifiers::raw;
 
@@ -80,6 +80,26 @@ impl Server {
             raw::splice(text, [(list, format!("[{}]", shown.join(",")))].into_iter().chain(scope).collect())
         });
         Ok(Some(Listing { names, rewritten }))
+    }
+
+    /// For content that cannot be traced to its call, such as a task's: all that the rules say of any of this server's tools.
+    pub(super) fn governor_of_strays(
+        &self,
+        gateway: &Arc<Gateway>,
+        caller: &Caller,
+        text: &str,
+        message: &ServerMessage<'_>,
+    ) -> Option<Governor> {
+        let has_content =
+            message.result.tools.is_none() && memchr::memmem::find(text.as_bytes(), b"\"content").is_some();
+        has_content.then(|| {
+            let mut intake = Intake::new(caller.clone());
+            intake.call.http.clone_from(&self.http);
+            intake.call.mcp =
+                Some(Mcp { server: self.name.clone(), kind: McpKind::Session, name: String::new() });
+            let grant = gateway.config.load().policy.decide(&intake.call);
+            Governor::new(gateway, caller, None, grant.map(|grant| grant.results).unwrap_or_default())
+        })
     }
 
     /// One page of a list may not be enough to recognise the server, and arguments may change what

@@ -1,10 +1,10 @@
-//! Rate limits, budgets, and the locks on what a write will change.
+//! Workflow order, rate limits, slots, budgets, and the locks on what a write will change.
 
 use std::sync::Arc;
 
-use super::Case;
 use super::decide::Decided;
 use super::stamp::{self, Stamp};
+use super::{Case, inject, risk, slots, steps};
 use crate::effects::Locks;
 use crate::refusal::Refusal;
 
@@ -17,15 +17,25 @@ pub(super) struct Admitted {
 
 pub(super) async fn admit(case: &mut Case, mut decided: Decided) -> Result<Admitted, Refusal> {
     let (gateway, config) = (Arc::clone(&case.gateway), Arc::clone(&case.intake.caller.config));
+    if !case.steps.is_empty() {
+        Box::pin(steps::check(case)).await.or_else(|refusal| case.object(refusal))?;
+    }
     let taken = match config.policy.limits(&case.intake.call, case.effect) {
         Ok(limits) => gateway.rates.take(&gateway.store, &limits, &case.intake.call).await,
         Err(denial) => Err(denial.into()),
     };
     taken.or_else(|refusal| case.object(refusal))?;
+    if let Some(profile) = config.profile.filter(|_| !case.intake.call.is_session()) {
+        case.slot = Some(Box::pin(slots::take(case, profile.capacity())).await?);
+    }
     if !decided.charges.is_empty() {
         Box::pin(super::budget::reserve(case, std::mem::take(&mut decided.charges))).await?;
     }
+    risk::expose(case, decided.reach).await?;
     let stamp = stamp::stamp(case, &decided);
+    if case.intake.call.http.as_ref().is_some_and(|http| config.credentials.injected(http).is_some()) {
+        Box::pin(inject::inject(case)).await?;
+    }
     let on_disk = case
         .intake
         .files

@@ -1,34 +1,41 @@
-//! The budget gate: a call is priced as it is decided, charged as it is admitted, and given its money
-//! back only if it is known to have spent none.
+//! The budget gate: a call is priced as it is decided, charged as it is admitted, and settled once it
+//! is known what it spent. Until then, and for good if that is never known, it stays charged.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use bytes::Bytes;
 use uuid::Uuid;
+use veda_policies::model::UsageReader;
 
-use super::{Answered, Case};
+use super::Case;
+use crate::gateway::Gateway;
+use crate::lock;
 use crate::refusal::{Code, Refusal};
-use crate::store::Charge;
+use crate::store::{Charge, Store};
+use crate::upstream::Filter;
 
 /// A call that cannot be priced is held. If a person lets it go, it is charged nothing.
 pub(super) fn price(case: &Case) -> Result<Vec<Charge>, Refusal> {
-    let call = &case.intake.call;
+    let (call, policy) = (&case.intake.call, &case.intake.caller.config.policy);
     let mut charges = Vec::new();
-    for budget in case.intake.caller.config.policy.budgets(call, case.effect)? {
-        let amount = match budget.amount(call, case.effect) {
-            Ok(amount) => amount,
-            Err(_) if case.approver.is_some() => continue,
-            Err(cause) => {
+    for budget in policy.budgets(call, case.effect)? {
+        let bytes = case.intake.decoded_args().map_or(0, |args| args.len());
+        let quote = match budget.quote(call, case.effect, bytes, &policy.prices) {
+            Ok(Some(quote)) => quote,
+            Err(cause) if case.approver.is_none() => {
                 let detail =
                     format!("the budget `{}` cannot price this call, so a person must: {cause}", budget.name);
                 return Err(Code::ApprovalPending.because(detail).by_rule(Arc::clone(&budget.name)));
             }
+            Ok(None) | Err(_) => continue,
         };
         charges.push(Charge {
             id: Uuid::new_v4(),
             budget: Arc::clone(&budget.name),
             counter: format!("\nbudget\n{}", budget.per.key(&budget.name, call)),
-            amount,
+            quote,
             max: budget.max,
+            scale: budget.scale,
             every: budget.every.as_millis().try_into().unwrap_or_default(),
         });
     }
@@ -36,30 +43,82 @@ pub(super) fn price(case: &Case) -> Result<Vec<Charge>, Refusal> {
 }
 
 pub(super) async fn reserve(case: &mut Case, charges: Vec<Charge>) -> Result<(), Refusal> {
-    let wanted = charges.clone();
-    let Some((charge, left)) = case.gateway.store.run(move |store| store.charge(&wanted)).await? else {
-        (case.charges, case.gates.budget_cleared) = (charges, true);
-        return Ok(());
-    };
-    let detail =
-        format!("this call costs {}, and {left} is left of the budget `{}`", charge.amount, charge.budget);
-    case.object(Code::BudgetExceeded.because(detail).by_rule(charge.budget))
+    // An agent's next call must find its last one settled.
+    case.gateway.settlements.flush(&case.gateway.store).await;
+    match case.gateway.store.run(move |store| store.charge(charges)).await? {
+        Ok(made) => (case.charges, case.gates.budget_cleared) = (made, true),
+        Err((charge, left)) => {
+            let [cost, left] = [charge.quote.least, left].map(|parts| parts as f64 / charge.scale as f64);
+            let costs = if charge.quote.price.is_some() { "may cost" } else { "costs" };
+            let detail =
+                format!("this call {costs} {cost}, and {left} is left of the budget `{}`", charge.budget);
+            case.object(Code::BudgetExceeded.because(detail).by_rule(charge.budget))?;
+        }
+    }
+    Ok(())
 }
 
-/// A timeout, a 5xx or a tool's own error may have spent the money, and stays charged.
-pub(super) fn is_unspent<A>(result: &Result<Answered<A>, Refusal>) -> bool {
-    match result {
-        Ok(Answered::Forwarded(_, completion)) => matches!(completion.status, Some(400..=407 | 410..500)),
-        Ok(Answered::Planned) => true,
-        Err(refusal) => !refusal.may_be_seen,
+/// For a call that is known to have spent nothing.
+pub(super) async fn release(case: &mut Case) {
+    let (gateway, charges) = (&case.gateway, std::mem::take(&mut case.charges));
+    lock(&gateway.settlements.due).extend(charges.into_iter().map(|charge| (charge, 0)));
+    gateway.settlements.flush(&gateway.store).await;
+}
+
+#[derive(Default)]
+pub(crate) struct Settlements {
+    due: Mutex<Vec<(Charge, i64)>>,
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Settlements {
+    /// What the store cannot take stays charged as it was.
+    async fn flush(&self, store: &Store) {
+        let _turn = self.turn.lock().await;
+        let due = std::mem::take(&mut *lock(&self.due));
+        if !due.is_empty() {
+            let _ = store.run(move |store| store.settle(&due)).await;
+        }
     }
 }
 
-/// If the store cannot take it back, it stays charged.
-pub(super) async fn release(case: &mut Case) {
-    let charges = std::mem::take(&mut case.charges);
-    let releasing = case.gateway.store.run(move |store| {
-        charges.iter().try_for_each(|charge| store.return_tokens(&charge.counter, charge.id, charge.amount))
-    });
-    let _ = releasing.await;
+/// Settles a model call by what its answer says it used.
+pub(super) struct Usage {
+    gateway: Arc<Gateway>,
+    charges: Vec<Charge>,
+    reader: UsageReader,
+    may_lack_output: bool,
+}
+
+impl Usage {
+    pub(super) fn of(case: &Case) -> Option<Self> {
+        let charges: Vec<_> =
+            case.charges.iter().filter(|charge| charge.quote.price.is_some()).cloned().collect();
+        (!charges.is_empty()).then(|| Self {
+            gateway: Arc::clone(&case.gateway),
+            charges,
+            reader: UsageReader::default(),
+            may_lack_output: case.intake.call.operation.ends_with(".analyse"),
+        })
+    }
+}
+
+impl Filter for Usage {
+    fn pass(&mut self, piece: Bytes, is_last: bool) -> Bytes {
+        self.reader.feed(&piece);
+        // Many clients hang up at a stream's last event, without waiting for its end.
+        if let Some(tokens) =
+            self.reader.tokens(self.may_lack_output).filter(|_| is_last || self.reader.is_final())
+            && !self.charges.is_empty()
+        {
+            let spent = self
+                .charges
+                .drain(..)
+                .filter_map(|charge| charge.quote.price.map(|price| (charge, price.of(tokens))));
+            lock(&self.gateway.settlements.due).extend(spent);
+            let gateway = Arc::clone(&self.gateway);
+            self.gateway.tasks.spawn(async move { gateway.settlements.flush(&gateway.store).await });
+        }
+        piece
+    }
 }

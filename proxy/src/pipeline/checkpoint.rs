@@ -43,6 +43,7 @@ pub(super) async fn checkpoint(case: &mut Case, admitted: Admitted) -> Result<Ch
     if let Some(plan) = plan {
         let job = Job {
             task: case.intake.task.clone(),
+            is_step: !case.steps.is_empty(),
             is_reversible: case.effect == Effect::Reversible,
             ..Job::new(case.id, &case.intake.caller, case.target.clone(), plan)
         };

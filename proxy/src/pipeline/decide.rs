@@ -1,10 +1,13 @@
 //! The kill switch, then the gates.
 
+use std::sync::Arc;
+
 use veda_policies::address::Reach;
+use veda_policies::workflow::Step;
 use veda_policies::{Effect, Grant};
 
 use super::validate::Validated;
-use super::{Case, budget, protect};
+use super::{Case, budget, loops, protect, risk, screen};
 use crate::refusal::{Code, Refusal};
 use crate::upstream::Route;
 
@@ -36,7 +39,14 @@ pub(super) async fn decide(case: &mut Case, _: &Validated) -> Result<Decided, Re
     }
     case.gates.zte_cleared = true;
 
-    let (policy, call) = (&case.intake.caller.config.policy, &case.intake.call);
+    // A condition sees the risk of the call as the rules treat it.
+    let config = Arc::clone(&case.intake.caller.config);
+    let policy = &config.policy;
+    if policy.reads_risk {
+        case.risk = risk::assess(case, policy.effect(&case.intake.call)).await?;
+        case.intake.call.risk = case.risk.score;
+    }
+    let call = &case.intake.call;
     let granted = match case.intake.shell.as_deref() {
         Some(line) => line.as_ref().map_err(Refusal::clone).and_then(|line| line.decide(policy, call)),
         None => policy.decide(call).map_err(Refusal::from),
@@ -52,16 +62,30 @@ pub(super) async fn decide(case: &mut Case, _: &Validated) -> Result<Decided, Re
             Grant { irreversible: true, reach: Reach::Observed, ..Grant::none(case.effect) }
         }
     };
+    screen::check_secrets(case, &grant).or_else(|refusal| case.object(refusal))?;
     (case.effect, case.rule, case.waits) = (grant.effect, grant.rule, grant.waits);
+    (case.carries_secrets, case.results) = (grant.carries_secrets, grant.results);
+    if !policy.reads_risk {
+        case.risk = risk::assess(case, case.effect).await?;
+    }
     let has_resource =
         case.intake.recognised.as_ref().is_some_and(|recognised| recognised.resource().is_some());
     let can_be_undone = case.is_checkpointed_on_disk() || (case.effect == Effect::Reversible && has_resource);
-    let asks_for_a_person = case.presented.as_ref().is_some_and(|envelope| {
-        envelope.member("governance", "human_approval_required") == Some(&true.into())
-    });
+    // Before anyone is asked to approve what no approval could let through.
+    let legal = screen::check_classes(case);
+    case.gates.legal_cleared = legal.is_ok();
+    legal.or_else(|refusal| case.object(refusal))?;
+    let asks_for_a_person =
+        (policy.strictness.needs_approval && case.effect != Effect::Read && !can_be_undone)
+            || case.presented.as_ref().is_some_and(|envelope| {
+                envelope.member("governance", "human_approval_required") == Some(&true.into())
+            });
     if case.approver.is_none() && (grant.held_by.is_some() || asks_for_a_person) {
         let held = Code::ApprovalPending.because("this call waits for a person's approval");
         case.object(Refusal { rule: grant.held_by, ..held })?;
+    }
+    if case.approver.is_none() && case.risk.score > policy.strictness.max_risk {
+        case.object(Code::RiskTooHigh.because(format!("its risk is {}", case.risk)))?;
     }
     // An approver is told whether the call can be undone, and accepts only that.
     let accepts_no_undo = grant.irreversible || (case.approver.is_some() && !can_be_undone);
@@ -84,8 +108,12 @@ pub(super) async fn decide(case: &mut Case, _: &Validated) -> Result<Decided, Re
         }
         None => None,
     };
-    // No data class can be configured, so every call that gets here is within them.
-    case.gates.legal_cleared = true;
+    let gated = policy.steps(&case.intake.call, case.effect).map_err(Refusal::from);
+    case.steps = gated.or_else(|refusal| case.object(refusal).map(|()| Vec::new()))?;
+    let same = |own: &Step, other: &Step| (&own.workflow, &own.name) == (&other.workflow, &other.name);
+    case.steps.retain(|gated| !case.intake.steps.iter().any(|own| same(own, gated)));
+    case.steps.extend_from_slice(&case.intake.steps);
+    loops::check(case, &view)?;
     let priced = budget::price(case);
     case.gates.budget_cleared = priced.as_ref().is_ok_and(Vec::is_empty);
     let charges = priced.or_else(|refusal| case.object(refusal).map(|()| Vec::new()))?;

@@ -12,15 +12,19 @@ use veda_policies::Effect;
 use veda_verdict::Ruling;
 use veda_verifiers::Reply;
 
+use super::budget::Usage;
+use super::inject::Scrubber;
+use super::loops::Repeat;
 use super::record::Recorded;
 use super::stamp::Edits;
-use super::{Answered, Case, Intake};
+use super::{Answered, Case, Governor, Intake, StreamScreen};
 use crate::effects::Plan;
 use crate::gateway::Gateway;
 use crate::lock;
 use crate::records::{Completed, Detail, Outcome, event};
 use crate::refusal::{Code, Refusal};
-use crate::upstream::Route;
+use crate::store::Ending;
+use crate::upstream::{Filter, Route};
 
 /// A front end's way of delivering one call.
 pub(crate) trait Tool: Send + 'static {
@@ -39,7 +43,43 @@ pub(crate) struct Permit<'a> {
     pub(crate) edits: &'a Edits,
     /// Where to put the answer, if a recipe must see it.
     pub(crate) witness: Option<&'a mut Option<Reply>>,
-    _sealed: (),
+    case: &'a Case,
+}
+
+/// What an HTTP answer must pass through.
+pub(crate) struct Oversight {
+    pub(crate) scrubber: Option<Box<Scrubber>>,
+    pub(crate) usage: Option<Box<dyn Filter>>,
+    pub(crate) governor: Option<Governor>,
+}
+
+impl Oversight {
+    /// Whether it cannot be relayed compressed.
+    pub(crate) fn must_read(&self) -> bool {
+        self.scrubber.is_some()
+            || self.usage.is_some()
+            || self.governor.as_ref().is_some_and(Governor::may_change)
+    }
+}
+
+impl Permit<'_> {
+    /// An MCP result is governed message by message, so its governor stays with the completion. A
+    /// model's own words are no tool's result.
+    pub(crate) fn oversight(&mut self) -> Oversight {
+        let call = &self.intake.call;
+        let governs =
+            |governor: &mut Governor| call.mcp.is_none() && (governor.may_change() || !call.is_for_a_model());
+        Oversight {
+            scrubber: self.edits.scrubber.clone(),
+            usage: Usage::of(self.case).map(|usage| Box::new(usage) as _),
+            governor: self.completion.governor.take_if(governs),
+        }
+    }
+
+    /// For bytes that the gates have not seen.
+    pub(crate) fn screen(&self) -> Option<StreamScreen> {
+        StreamScreen::of(self.case)
+    }
 }
 
 pub(super) async fn forward<T: Tool>(
@@ -48,6 +88,8 @@ pub(super) async fn forward<T: Tool>(
     tool: T,
 ) -> Result<Answered<T::Answer>, Refusal> {
     let mut completion = Completion::new(case);
+    completion.governor = (!case.intake.call.is_session())
+        .then(|| Governor::new(&case.gateway, &case.intake.caller, Some(case.id), case.results.clone()));
     let mut answer = None;
     let witness = recorded
         .guarded
@@ -61,7 +103,7 @@ pub(super) async fn forward<T: Tool>(
         route: recorded.route.as_ref(),
         effect: case.effect,
         completion: &mut completion,
-        _sealed: (),
+        case,
     };
     // The answer to a write is always awaited: without it, the agent may well repeat the write.
     let delivered = tokio::select! {
@@ -92,6 +134,10 @@ pub(crate) struct Completion {
     pub(crate) status: Option<u16>,
     /// The verdict, where the rule says that the agent gets it.
     pub(crate) ruling: Option<Ruling>,
+    pub(crate) governor: Option<Governor>,
+    repeat: Option<Repeat>,
+    /// The effect of a call that is a workflow's step.
+    step: Option<Effect>,
     failure: Option<Refusal>,
     meter: Option<Meter>,
     is_recorded: bool,
@@ -108,6 +154,9 @@ impl Completion {
             outcome: Outcome::Unknown,
             status: None,
             ruling: None,
+            governor: None,
+            repeat: case.repeat,
+            step: (!case.steps.is_empty()).then_some(case.effect),
             failure: None,
             meter: None,
             is_recorded: false,
@@ -122,8 +171,32 @@ impl Completion {
     }
 
     pub(crate) fn fail(&mut self, failure: &Refusal) {
-        self.outcome = if failure.may_be_seen { Outcome::Unknown } else { Outcome::Error };
+        if failure.code != Code::ResultWithheld {
+            self.outcome = if failure.may_be_seen { Outcome::Unknown } else { Outcome::Error };
+        }
         self.failure = Some(failure.clone());
+    }
+
+    /// Whether the tool never saw the call, or turned it down. A timeout, a 5xx or a tool's own error may have done something.
+    pub(super) fn did_nothing(&self) -> bool {
+        matches!(self.status, Some(400..=407 | 410..500))
+            || self.failure.as_ref().is_some_and(|failure| !failure.may_be_seen)
+    }
+
+    fn end_step(&self, effect: Effect) {
+        let ending = match self.outcome {
+            Outcome::Ok => Ending::Ok,
+            _ if self.did_nothing() || effect == Effect::Read => Ending::Rejected,
+            Outcome::Error => Ending::Error,
+            Outcome::Unknown => Ending::Unknown,
+        };
+        let (store, call) = (self.gateway.store.clone(), self.call);
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            self.gateway.tasks.spawn_on(
+                async move { store.run(move |store| store.end_step(call, ending)).await },
+                &runtime,
+            );
+        }
     }
 
     /// If the ledger cannot take it, the outcome reads as unknown; the answer is relayed regardless.
@@ -131,6 +204,8 @@ impl Completion {
         if std::mem::replace(&mut self.is_recorded, true) {
             return;
         }
+        self.repeat.inspect(|repeat| self.gateway.loops.note(*repeat, self));
+        self.step.inspect(|effect| self.end_step(*effect));
         let body = self.meter.as_ref().map(|meter| lock(&meter.0).clone());
         let code = self.failure.as_ref().map(|failure| failure.code);
         let metadata = Completed {

@@ -1,10 +1,11 @@
 //! Which agent and run a call belongs to: from what the proxy issued, never from what the agent says.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use dashmap::DashMap;
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue, header};
 use uuid::Uuid;
 
 use crate::config::Config;
@@ -37,7 +38,7 @@ impl Admits {
         if let Some(fault) = config.agents.token_faults.first() {
             return Err(usage!("{fault}"));
         }
-        match (config.agents.uses_tokens(), address.ip().to_canonical().is_loopback()) {
+        match (config.agents.uses_tokens, address.ip().to_canonical().is_loopback()) {
             (true, _) => Ok(Self::TokensOnly),
             (false, true) => Ok(Self::TokensIfAny),
             (false, false) => Err(usage!(
@@ -76,27 +77,52 @@ impl Identity {
     }
 
     /// The agent whose token is in a `Basic` or `Bearer` credential. A `Basic` user name counts for nothing.
-    pub(crate) fn identify(
+    pub(crate) async fn identify(
         &self,
         admits: Admits,
         credential: Option<&HeaderValue>,
+        peer: IpAddr,
+        headers: &HeaderMap,
     ) -> Result<Caller, Refusal> {
-        let caller = self.caller();
-        if admits == Admits::OneAgent
-            || (admits == Admits::TokensIfAny && !caller.config.agents.uses_tokens())
-        {
-            return Ok(caller);
+        let mut caller = self.caller();
+        if self.needs_token(admits, &caller) {
+            caller = Box::pin(self.authenticate(caller.config, credential)).await?;
         }
-        let config = caller.config;
+        let web_origin = || headers.get(header::ORIGIN).and_then(|origin| origin.to_str().ok());
+        match caller.config.agents.all.get(&caller.agent) {
+            Some(agent) if admits != Admits::OneAgent && !agent.may_call_from(peer, web_origin()) => {
+                Err(Code::OriginDenied
+                    .because(format!("this is not among the `origins` of `{}`", caller.agent)))
+            }
+            _ => Ok(caller),
+        }
+    }
+
+    /// Under whose name to record bytes that are not a request.
+    pub(crate) fn suspect(&self, admits: Admits) -> Caller {
+        Some(self.caller())
+            .filter(|caller| !self.needs_token(admits, caller))
+            .unwrap_or_else(|| self.stranger())
+    }
+
+    fn needs_token(&self, admits: Admits, caller: &Caller) -> bool {
+        admits == Admits::TokensOnly || (admits == Admits::TokensIfAny && caller.config.agents.uses_tokens)
+    }
+
+    async fn authenticate(
+        &self,
+        config: Arc<Config>,
+        credential: Option<&HeaderValue>,
+    ) -> Result<Caller, Refusal> {
         let token = credential
             .and_then(token)
             .ok_or_else(|| Code::AgentUnknown.because("the request carries no agent token"))?;
-        let agent = Arc::clone(
-            config
-                .agents
-                .with_token(&token)
-                .ok_or_else(|| Code::AgentUnknown.because("no agent has this token"))?,
-        );
+        let agent = match config.agents.with_known_token(&token) {
+            Some(agent) => agent,
+            None => Box::pin(config.agents.with_signed_token(&config, &token))
+                .await
+                .map_err(|cause| Code::AgentUnknown.because(cause))?,
+        };
         let run = Arc::clone(
             &self.token_runs.entry(Arc::clone(&agent)).or_insert_with(|| start_run(&self.gateway, &agent)),
         );

@@ -7,14 +7,23 @@ mod approval;
 mod budget;
 mod checkpoint;
 pub(crate) mod classify;
+mod context;
 mod decide;
 mod forward;
+mod govern;
 mod identify;
+mod inject;
+mod intake;
+mod loops;
 mod protect;
 mod rates;
 mod record;
+mod risk;
+mod screen;
 mod seal;
+mod slots;
 mod stamp;
+mod steps;
 mod validate;
 
 use std::convert::Infallible;
@@ -22,116 +31,38 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD_INDIFFERENT;
-use bytes::Bytes;
 use tower::ServiceExt;
 use uuid::Uuid;
-use veda_handoff::{Fault, Governance, Phase, Presented};
-use veda_policies::{Args, Call, Effect};
-use veda_verifiers::Recognised;
+use veda_handoff::{Governance, Phase, Presented};
+use veda_policies::Effect;
+use veda_policies::detect::Findings;
+use veda_policies::results::Results;
+use veda_policies::risk::Risk;
+use veda_policies::workflow::Step;
 
-pub(crate) use self::forward::{Completion, Meter, Permit, Tool};
+pub(crate) use self::budget::Settlements;
+pub(crate) use self::context::govern as govern_context;
+pub(crate) use self::forward::{Completion, Meter, Oversight, Permit, Tool};
+pub(crate) use self::govern::Governor;
 pub(crate) use self::identify::{Admits, Caller, Identity};
+pub(crate) use self::intake::Intake;
+pub(crate) use self::loops::Loops;
 pub(crate) use self::rates::Rates;
 pub(crate) use self::record::{OwnCall, record_own};
+pub(crate) use self::risk::Exposures;
+pub(crate) use self::screen::StreamScreen;
+pub(crate) use self::steps::instance as workflow_instance;
 pub(crate) use self::validate::{admission_faults, signer};
-use crate::effects::api::ToolLine;
-use crate::effects::paths::NamedFile;
 use crate::gateway::Gateway;
-use crate::records::operation;
 use crate::refusal::{Code, Refusal};
-
-/// A call, as its front end hands it over.
-pub(crate) struct Intake {
-    pub(crate) caller: Caller,
-    pub(crate) call: Call,
-    pub(crate) task: Option<String>,
-    pub(crate) envelope: Option<Result<Presented, Fault>>,
-    /// The exact bytes of the body or of a tool's arguments, where they were read.
-    pub(crate) raw_args: Option<Bytes>,
-    /// There is no more to the body than `raw_args`.
-    pub(crate) is_body_read: bool,
-    /// It has a body that nothing has read.
-    pub(crate) is_streamed: bool,
-    pub(crate) recognised: Option<Recognised>,
-    /// The server itself, for a recipe that reads back through its tools.
-    pub(crate) tools: Option<Arc<dyn ToolLine>>,
-    /// For a command that may change anything in this folder.
-    pub(crate) workspace: Option<std::path::PathBuf>,
-    /// For a shell command: how it was read, or why it cannot be.
-    pub(crate) shell: Option<Box<Result<crate::shell::CommandLine, Refusal>>>,
-    /// The files on this machine that the arguments name.
-    pub(crate) files: Vec<NamedFile>,
-    /// The name under which the server's tools are pinned.
-    pub(crate) pinned_as: Option<Arc<str>>,
-    /// Stands in for the target of a request too malformed to have one.
-    pub(crate) description: Option<String>,
-    /// What the front end found wrong. The call is then only recorded.
-    pub(crate) objection: Option<Refusal>,
-}
-
-impl Intake {
-    /// A call about which nothing is known yet, and so the worst is assumed.
-    pub(crate) fn new(caller: Caller) -> Self {
-        let call = Call {
-            agent: Arc::clone(&caller.agent),
-            run: Arc::clone(&caller.run),
-            http: None,
-            mcp: None,
-            operation: operation::HTTP.into(),
-            effect: Effect::Irreversible,
-            args: Args::None,
-            resolved_args: None,
-            program: None,
-        };
-        Self {
-            caller,
-            call,
-            task: None,
-            envelope: None,
-            raw_args: None,
-            is_body_read: false,
-            is_streamed: false,
-            tools: None,
-            workspace: None,
-            shell: None,
-            recognised: None,
-            files: Vec::new(),
-            pinned_as: None,
-            description: None,
-            objection: None,
-        }
-    }
-
-    /// Takes an envelope in base64url, with or without padding.
-    pub(crate) fn present(&mut self, encoded: &[u8]) -> Result<(), Refusal> {
-        if self.envelope.is_some() {
-            return Err(Code::RequestAmbiguous.because("the call carries two envelopes"));
-        }
-        let decoded = URL_SAFE_NO_PAD_INDIFFERENT.decode(encoded.trim_ascii());
-        let decoded = decoded.map_err(|error| {
-            veda_handoff::Code::HandoffInvalid.because(format!("the envelope is not base64url: {error}"))
-        });
-        self.envelope = Some(decoded.and_then(|json| Presented::parse(&json)));
-        Ok(())
-    }
-
-    pub(crate) fn name_task(&mut self, task: Option<&str>) -> Result<(), Refusal> {
-        let task = task.map(str::trim).filter(|task| (1..=MAX_TASK_BYTES).contains(&task.len()));
-        self.task = Some(
-            task.ok_or_else(|| Code::RequestInvalid.because("a task's name is text of 1 to 200 bytes"))?
-                .to_owned(),
-        );
-        Ok(())
-    }
-}
+use crate::store::Ending;
 
 pub(crate) struct Reply<Answer> {
     pub(crate) call: Uuid,
     pub(crate) result: Result<Answered<Answer>, Refusal>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every call is the large one")]
 pub(crate) enum Answered<Answer> {
     /// The outcome is recorded when the [`Completion`] is dropped: keep it until the answer has ended.
     Forwarded(Answer, Completion),
@@ -201,7 +132,16 @@ async fn carry_out<T: Tool>(
     let execution = async move {
         let prepared = async {
             let admitted = admit::admit(&mut case, decided).await?;
-            checkpoint::checkpoint(&mut case, admitted).await
+            let checkpointed = checkpoint::checkpoint(&mut case, admitted).await?;
+            if !case.steps.is_empty()
+                && let Err(refusal) = Box::pin(steps::begin(&case)).await
+            {
+                if let Some(guarded) = checkpointed.guarded {
+                    Box::pin(guarded.abandon()).await;
+                }
+                return Err(refusal);
+            }
+            Ok(checkpointed)
         }
         .await;
         let result = async {
@@ -210,8 +150,18 @@ async fn carry_out<T: Tool>(
             forward::forward(&case, recorded, tool).await
         }
         .await;
-        if !case.charges.is_empty() && budget::is_unspent(&result) {
+        let did_nothing = match &result {
+            Ok(Answered::Forwarded(_, completion)) => completion.did_nothing(),
+            Ok(Answered::Planned) => true,
+            Err(refusal) => !refusal.may_be_seen,
+        };
+        if did_nothing && !case.charges.is_empty() {
             Box::pin(budget::release(&mut case)).await;
+        }
+        if did_nothing && !case.steps.is_empty() {
+            let call = case.id;
+            let _ =
+                Box::pin(case.gateway.store.run(move |store| store.end_step(call, Ending::Rejected))).await;
         }
         result
     };
@@ -251,12 +201,26 @@ struct Case {
     charges: Vec<crate::store::Charge>,
     edits: stamp::Edits,
     waits: bool,
+    findings: Findings,
+    carries_secrets: bool,
+    risk: Risk,
+    results: Results,
+    steps: Vec<Arc<Step>>,
+    repeat: Option<loops::Repeat>,
+    slot: Option<slots::Slot>,
 }
 
 impl Case {
     fn open(gateway: Arc<Gateway>, mut intake: Intake) -> Box<Self> {
-        let target = intake.description.take().unwrap_or_else(|| intake.call.target());
+        let mut target = intake.description.take().unwrap_or_else(|| intake.call.target());
         Box::new(Self {
+            findings: screen::scan(&intake, &mut target),
+            carries_secrets: false,
+            risk: Risk::default(),
+            results: Results::default(),
+            steps: Vec::new(),
+            repeat: None,
+            slot: None,
             gateway,
             id: Uuid::new_v4(),
             target: seal::recordable(target),
@@ -291,5 +255,3 @@ impl Case {
         Ok(())
     }
 }
-
-const MAX_TASK_BYTES: usize = 200;

@@ -11,7 +11,7 @@ use veda_policies::Effect;
 
 use super::checkpoint::Checkpointed;
 use super::decide::Decided;
-use super::{Caller, Case, Completion, Intake, seal};
+use super::{Caller, Case, Completion, Intake, screen, seal};
 use crate::effects::Guarded;
 use crate::gateway::Gateway;
 use crate::records::{self, Decision, Detail, Intent, event};
@@ -19,6 +19,7 @@ use crate::redact;
 use crate::refusal::{Code, Refusal};
 use crate::store::Job;
 use crate::upstream::Route;
+use serde_json::Value;
 
 pub(super) struct Recorded {
     pub(super) route: Option<Route>,
@@ -125,6 +126,7 @@ fn append(case: &Case, kind: Kind<'_>) -> io::Result<veda_ledger::Ticket> {
         code: objection.map(|refusal| refusal.code.as_str()),
         decision,
         handoff: seal::seal(case, parent, case.id.hyphenated().encode_lower(&mut id_text), &time)?,
+        risk: Some(&case.risk).filter(|risk| risk.score > 0),
         rule: objection.and_then(|refusal| refusal.rule.as_deref()).or(case.rule.as_deref()),
     };
     gateway.ledger.append(
@@ -136,10 +138,15 @@ fn append(case: &Case, kind: Kind<'_>) -> io::Result<veda_ledger::Ticket> {
 fn detail(case: &Case, objection: Option<&Refusal>) -> Option<Detail> {
     let call = &case.intake.call;
     let detail = Detail {
-        args: call.args.json().map(redact::value),
-        query: call.http.as_ref().and_then(|http| http.query.as_deref()).map(redact::query),
+        args: call.args.json().map(|args| screen::conceal(case, args)),
+        query: call.http.as_ref().filter(|http| http.query.is_some()).map(|http| {
+            screen::conceal(case, &http.query_pairs().map(|(name, text)| (name, Value::from(text))).collect())
+        }),
         reason: objection.map(|refusal| redact::text(redact::start_of(&refusal.detail, 4096)).into_owned()),
-        presented: case.presented.as_ref().map(|envelope| redact::value(&envelope.clone().into_value())),
+        presented: case
+            .presented
+            .as_ref()
+            .map(|envelope| screen::conceal(case, &envelope.clone().into_value())),
         change: case.change.clone(),
         approval_key: case.approval_key.clone().filter(|_| objection.is_some()),
         ..Detail::of(case.id)

@@ -24,6 +24,10 @@ pub(super) struct Stamp {
 pub(crate) struct Edits {
     pub(crate) body: Option<Bytes>,
     pub(crate) headers: Option<HeaderMap>,
+    /// In an MCP call's `_meta`.
+    pub(crate) envelope: Option<String>,
+    /// For a credential that was added.
+    pub(super) scrubber: Option<Box<super::inject::Scrubber>>,
 }
 
 /// Nothing, for a call that no recipe reads back from a provider.
@@ -91,7 +95,7 @@ pub(super) fn stamp(case: &mut Case, decided: &Decided) -> Option<Stamp> {
             (Access::through(intake.tools.clone()), false),
         ),
     };
-    case.edits = edits.unwrap_or_default();
+    case.edits = Edits { envelope: case.edits.envelope.take(), ..edits.unwrap_or_default() };
     Some(Stamp { plan: Box::new(ApiPlan::new(place, inquiry, needs_credential)), access })
 }
 
@@ -99,35 +103,30 @@ pub(super) fn stamp(case: &mut Case, decided: &Decided) -> Option<Stamp> {
 fn edit(case: &Case, stamped: Stamped) -> Option<Edits> {
     let Some(http) = &case.intake.call.http else {
         return if let Stamped::Body(body) = stamped {
-            Some(Edits { body: Some(body.into()), headers: None })
+            Some(Edits { body: Some(body.into()), ..Edits::default() })
         } else {
             None
         };
     };
     let (mut headers, mut body) = (http.headers.clone(), None);
+    let keeps_signature = is_signed(http) && case.intake.caller.config.credentials.injected(http).is_none();
     match stamped {
         Stamped::Header(name, value) => {
             drop(headers.insert(name.parse::<HeaderName>().ok()?, value.parse().ok()?))
         }
-        Stamped::Body(_) if is_signed(http) => return None,
+        Stamped::Body(_) if keeps_signature => return None,
         Stamped::Body(stamped) => {
             headers.remove(header::TRANSFER_ENCODING);
             headers.insert(header::CONTENT_LENGTH, stamped.len().into());
             body = Some(stamped.into());
         }
     }
-    if is_signed(http) {
-        let url = format!(
-            "{}{}{}",
-            http.origin(),
-            http.path.as_sent(),
-            http.query.as_ref().map(|query| format!("?{query}")).unwrap_or_default()
-        );
+    if keeps_signature {
         case.intake.caller.config.credentials.at(&http.endpoint)?.sign_again(
             &http.method,
-            &url,
+            &http.url(),
             &mut headers,
         )?;
     }
-    Some(Edits { body, headers: Some(headers) })
+    Some(Edits { body, headers: Some(headers), ..Edits::default() })
 }

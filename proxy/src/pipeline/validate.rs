@@ -38,6 +38,7 @@ pub(super) async fn validate(case: &mut Case) -> Result<Validated, Refusal> {
         case.intake.name_task(envelope.text("task_id"))?;
     }
     case.presented = Some(envelope);
+    super::context::govern_envelope(case)?;
     Ok(Validated(()))
 }
 
@@ -53,6 +54,20 @@ pub(crate) fn admission_faults(
     if environment.is_production && envelope.parsed("DATA_STATUS") == Some(DataStatus::Simulated) {
         faults.push(Code::DataStatusInvalid.because("SIMULATED data is refused in production"));
     }
+    // Without a secret there are no licences, and a key needs only the older shape.
+    let key = envelope.text("sovereign_key").filter(|key| key.starts_with("veda_pro_"));
+    let unlicensed = match (key, &environment.license_secret) {
+        (Some(key), Some(secret)) => crate::license::License::from_key(key, secret, now).err(),
+        (Some(key), None) if key.starts_with(veda_handoff::LICENSE_PREFIX) => {
+            Some("VEDA_LICENSE_SECRET is not set".into())
+        }
+        _ => None,
+    };
+    faults.extend(
+        unlicensed.map(|cause| {
+            Code::SovereignKeyInvalid.because(format!("`sovereign_key` is not accepted: {cause}"))
+        }),
+    );
     faults
 }
 
@@ -88,8 +103,7 @@ fn check_binding(envelope: &Presented, intake: &Intake) -> Result<(), Fault> {
         }
         (_, Some(http)) => {
             require_data("method", http.method_override.as_ref().unwrap_or(&http.method).as_str())?;
-            let query = http.query.as_ref().map(|query| format!("?{query}")).unwrap_or_default();
-            require_data("url", &format!("{}{}{query}", http.origin(), http.path.as_sent()))?;
+            require_data("url", &http.url())?;
             if let Some(mcp) = call.tool() {
                 require_data("tool", mcp)?;
             }

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde_json::Value;
 use uuid::Uuid;
 use veda_ledger::Lines;
+use veda_policies::risk::Risk;
 use veda_verifiers::{Evidence, Judgement};
 
 use super::{CallRecord, Review};
@@ -56,6 +57,9 @@ pub(crate) struct CallDetail {
     pub(crate) reason: Option<String>,
     pub(crate) args: Option<Value>,
     pub(crate) query: Option<Value>,
+    pub(crate) risk: Assessment,
+    /// What its result was found to hold.
+    pub(crate) flagged: Option<String>,
     pub(crate) handoff: Option<Value>,
     pub(crate) presented: Option<Value>,
     pub(crate) spans: Vec<Value>,
@@ -66,6 +70,13 @@ pub(crate) struct CallDetail {
     pub(crate) change: Option<String>,
     #[serde(skip)]
     pub(crate) approval_key: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Assessment {
+    pub(crate) score: u8,
+    pub(crate) level: &'static str,
+    pub(crate) reasons: Vec<&'static str>,
 }
 
 impl Review {
@@ -189,7 +200,13 @@ impl Review {
         let record = self.calls(&Subject::Call(id).into())?.pop().context("the call is not in the ledger")?;
         let spans = self.spans(&record)?;
         let detail = self.details(std::slice::from_ref(&record))?.remove(&id).unwrap_or_default();
+        let stated = |name: &str| spans.iter().find_map(|span| span.get("metadata")?.get(name));
+        let risk: Risk =
+            stated("risk").and_then(|risk| serde_json::from_value(risk.clone()).ok()).unwrap_or_default();
+        let reasons = risk.factors.iter().map(|factor| factor.reason()).collect();
         Ok(CallDetail {
+            risk: Assessment { score: risk.score, level: risk.level(), reasons },
+            flagged: stated("sign").and_then(Value::as_str).map(str::to_owned),
             handoff: spans.iter().find_map(|span| span.pointer("/metadata/handoff")).cloned(),
             checks: detail.evidence.iter().flat_map(Evidence::judgements).collect(),
             children: self.calls(&Filter { children_of: Some(id), ..Filter::default() })?,

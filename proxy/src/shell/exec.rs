@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::process::{Child, Command};
+use tokio_util::either::Either;
 use veda_policies::{Args, Effect};
 
 use super::CommandLine;
@@ -55,6 +56,8 @@ pub(crate) struct Execution {
     pub(crate) timeout: Duration,
     pub(crate) max_output: u64,
     pub(crate) is_cooperative: bool,
+    /// Standard output is taken, so its own goes to standard error.
+    pub(crate) is_aside: bool,
 }
 
 impl Tool for Execution {
@@ -77,7 +80,7 @@ impl Tool for Execution {
             protected,
             is_cooperative: self.is_cooperative,
         };
-        let (stop, limits) = (termination(), (self.timeout, self.max_output));
+        let (stop, limits) = (termination(), (self.timeout, self.max_output, self.is_aside));
         let running = async {
             let file = tempfile::NamedTempFile::new()?;
             serde_json::to_writer(std::io::BufWriter::new(file.as_file()), &order)?;
@@ -118,7 +121,10 @@ impl Tool for Execution {
 }
 
 /// However this ends, nothing in the child's group outlives it.
-async fn supervise(child: &mut Child, (timeout, max_output): (Duration, u64)) -> anyhow::Result<u8> {
+async fn supervise(
+    child: &mut Child,
+    (timeout, max_output, is_aside): (Duration, u64, bool),
+) -> anyhow::Result<u8> {
     struct Group(Option<Pid>);
     impl Drop for Group {
         fn drop(&mut self) {
@@ -136,10 +142,9 @@ async fn supervise(child: &mut Child, (timeout, max_output): (Duration, u64)) ->
                 .downcast_ref::<std::io::Error>()
                 .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
         };
-        match tokio::try_join!(
-            copy(output, tokio::io::stdout(), &room),
-            copy(errors, tokio::io::stderr(), &room)
-        ) {
+        let results =
+            if is_aside { Either::Left(tokio::io::stderr()) } else { Either::Right(tokio::io::stdout()) };
+        match tokio::try_join!(copy(output, results, &room), copy(errors, tokio::io::stderr(), &room)) {
             // As the command itself would have ended, by SIGPIPE.
             Err(error) if is_unread(&error) => Ok(141),
             Err(error) => Err(error),

@@ -21,6 +21,9 @@ pub(crate) struct Job {
     /// For an undo, the call that it takes back.
     pub(crate) undoes: Option<Uuid>,
     pub(crate) is_reversible: bool,
+    /// A workflow waits for its verdict.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_step: bool,
     #[serde(skip)]
     pub(crate) state: JobState,
     /// When to read it back next.
@@ -56,6 +59,7 @@ impl Job {
             target,
             undoes: None,
             is_reversible: true,
+            is_step: false,
             state: JobState::Pending,
             due_at: None,
             plan,

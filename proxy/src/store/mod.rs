@@ -6,11 +6,13 @@ mod budgets;
 mod halts;
 mod jobs;
 mod locks;
+mod marks;
 mod nonces;
 mod pins;
 mod processes;
 mod rates;
 mod sqlite;
+mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -27,6 +29,7 @@ pub(crate) use self::jobs::{Job, JobState};
 pub(crate) use self::pins::ToolChange;
 pub(crate) use self::rates::{Lease, LeaseRequest};
 pub(crate) use self::sqlite::connect as connect_sqlite;
+pub(crate) use self::steps::{Ending, Progress, StepState};
 use crate::home::Home;
 
 #[derive(Clone)]
@@ -132,4 +135,4 @@ impl From<serde_json::Error> for Error {
 type Result<T> = std::result::Result<T, Error>;
 
 /// A store's version is how many of these it has had. A released one never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];

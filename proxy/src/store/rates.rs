@@ -47,15 +47,8 @@ impl Store {
         })
     }
 
-    pub(crate) fn return_tokens(&self, counter: &str, lease: Uuid, unused: impl Into<i64>) -> Result<()> {
-        let unused = unused.into();
-        self.transact(Access::Fleeting(counter), |sql| {
-            if sql.execute("UPDATE rate_leases SET tokens = tokens - ?2 WHERE id = ?1", (lease, unused))? == 1
-            {
-                add(sql, counter, -unused, 0)?;
-            }
-            Ok(())
-        })
+    pub(crate) fn return_tokens(&self, counter: &str, lease: Uuid, unused: u32) -> Result<()> {
+        self.transact(Access::Fleeting(counter), |sql| give_back(sql, counter, lease, unused.into()))
     }
 
     /// Drops the counters that nothing counts against any more, such as those of ended runs.
@@ -85,6 +78,13 @@ pub(super) fn counted_since(sql: &mut Sql<'_>, counter: &str, start: i64) -> Res
         (counter, start),
     )?;
     add(sql, counter, -expired.iter().sum::<i64>(), 0)
+}
+
+pub(super) fn give_back(sql: &mut Sql<'_>, counter: &str, lease: Uuid, unused: i64) -> Result<()> {
+    if sql.execute("UPDATE rate_leases SET tokens = tokens - ?2 WHERE id = ?1", (lease, unused))? == 1 {
+        add(sql, counter, -unused, 0)?;
+    }
+    Ok(())
 }
 
 pub(super) fn count_lease(

@@ -1,4 +1,4 @@
-//! `[credential.NAME]`: how veda itself signs in to a provider, for read-back and undo.
+//! `[credential.NAME]`: how veda signs in to a provider: for read-back and undo, and for the agent too if it says so.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
@@ -10,8 +10,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use toml::Spanned;
 use veda_policies::address::Reach;
+use veda_policies::detect::KnownSecret;
 use veda_policies::section::{Strings, Text};
-use veda_policies::{Endpoint, HostPattern, Mistake};
+use veda_policies::{Endpoint, HostPattern, Http, Mistake, Scheme};
 
 use super::{Fetch, Upstream};
 use crate::config::{Inputs, Secret};
@@ -20,6 +21,8 @@ use crate::config::{Inputs, Secret};
 #[serde(deny_unknown_fields)]
 pub(crate) struct CredentialSection {
     host: Spanned<Strings>,
+    #[serde(default)]
+    inject: bool,
     bearer_env: Option<Text>,
     bearer_file: Option<Text>,
     /// `user:password`.
@@ -49,6 +52,7 @@ pub(crate) struct Credentials(Vec<Credential>);
 
 pub(crate) struct Credential {
     hosts: Vec<HostPattern>,
+    injects: bool,
     kind: Kind,
 }
 
@@ -92,6 +96,14 @@ impl Credentials {
             .map(Self)
     }
 
+    /// The one to add to an agent's request.
+    pub(crate) fn injected(&self, http: &Http) -> Option<&Credential> {
+        let is_private =
+            http.scheme == Scheme::Https && !matches!(http.method, Method::CONNECT | Method::TRACE);
+        let mut injecting = self.0.iter().filter(|credential| credential.injects && is_private);
+        injecting.find(|credential| credential.hosts.iter().any(|host| host.matches(&http.endpoint)))
+    }
+
     pub(crate) fn at(&self, endpoint: &Endpoint) -> Option<&Credential> {
         self.0.iter().find(|credential| credential.hosts.iter().any(|host| host.matches(endpoint)))
     }
@@ -99,6 +111,7 @@ impl Credentials {
 
 impl Credential {
     fn load(name: &Text, section: &CredentialSection, inputs: &mut Inputs) -> Result<Self, Mistake> {
+        let earlier = inputs.secrets.len();
         let mut secret = |variable, file| Secret::configure(variable, file, inputs);
         let incomplete =
             |missing: &str| Mistake::new(name.span(), format!("this credential also needs {missing}"));
@@ -152,32 +165,71 @@ impl Credential {
             section.host.get_ref().0.iter().map(|host| {
                 HostPattern::parse(host).map_err(|cause| Mistake::new(section.host.span(), cause.0))
             });
-        Ok(Self { hosts: hosts.collect::<Result<_, _>>()?, kind })
+        let hosts: Vec<_> = hosts.collect::<Result<_, _>>()?;
+        let mut own = inputs.secrets.split_off(earlier);
+        let mut homes = hosts.clone();
+        match &kind {
+            // A key's id is in every signed URL.
+            Kind::SigV4(keys) => own.retain(|secret| keys.access_key.read().as_ref() != Ok(&secret.value)),
+            Kind::Refresh(refresh) => {
+                homes.extend(refresh.url.host().and_then(|host| HostPattern::parse(host).ok()))
+            }
+            Kind::Basic(_) => own.extend(own.first().and_then(|login| {
+                Some(KnownSecret {
+                    name: login.name.clone(),
+                    value: login.value.split_once(':')?.1.into(),
+                    hosts: Vec::new(),
+                })
+            })),
+            Kind::Header { .. } => {}
+        }
+        inputs.secrets.extend(own.into_iter().map(|secret| KnownSecret { hosts: homes.clone(), ..secret }));
+        Ok(Self { hosts, injects: section.inject, kind })
     }
 
-    /// Adds itself to a request. An error names the cause, and never the secret.
+    /// Adds itself to a request of veda's own.
     pub(crate) async fn authorise(&self, upstream: &Upstream, request: &mut Fetch) -> Result<(), String> {
-        let (names, value) = match &self.kind {
-            Kind::Header { names, prefix, value } => (names.as_slice(), format!("{prefix}{}", value.read()?)),
-            Kind::Basic(login) => (AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(login.read()?))),
+        let (url, body) =
+            (format!("{}{}", request.origin(), request.path), SignableBody::Bytes(&request.body));
+        self.sign_in(upstream, &request.method, &url, &mut request.headers, body).await.map(drop)
+    }
+
+    /// Returns the secrets that are now in the headers. An error names the cause, and never a secret.
+    pub(crate) async fn sign_in(
+        &self,
+        upstream: &Upstream,
+        method: &Method,
+        url: &str,
+        headers: &mut HeaderMap,
+        body: SignableBody<'_>,
+    ) -> Result<Vec<String>, String> {
+        let (names, prefix, secrets) = match &self.kind {
+            Kind::Header { names, prefix, value } => (names.as_slice(), *prefix, vec![value.read()?]),
+            Kind::Basic(login) => {
+                let login = login.read()?;
+                let password = login
+                    .split_once(':')
+                    .map(|(_, password)| password.to_owned())
+                    .filter(|password| password.len() >= 8);
+                (
+                    AUTHORIZATION,
+                    "Basic ",
+                    [BASE64_STANDARD.encode(&login), login].into_iter().chain(password).collect(),
+                )
+            }
             Kind::Refresh(refresh) => {
-                (AUTHORIZATION, format!("Bearer {}", Box::pin(refresh.token(upstream)).await?))
+                (AUTHORIZATION, "Bearer ", vec![Box::pin(refresh.token(upstream)).await?])
             }
             Kind::SigV4(keys) => {
-                let url = format!("{}{}", request.origin(), request.path);
-                return keys.sign(
-                    &request.method,
-                    &url,
-                    &mut request.headers,
-                    SignableBody::Bytes(&request.body),
-                );
+                keys.sign_at(SystemTime::now(), method, url, headers, body)?;
+                return keys.session_token.iter().map(Secret::read).collect();
             }
         };
-        let mut value =
-            HeaderValue::try_from(value).map_err(|_| "the credential cannot be sent in a header")?;
+        let value = HeaderValue::try_from(format!("{prefix}{}", secrets.first().map_or("", String::as_str)));
+        let mut value = value.map_err(|_| "the credential cannot be sent in a header")?;
         value.set_sensitive(true);
-        request.headers.extend(names.iter().map(|name| (name.clone(), value.clone())));
-        Ok(())
+        names.iter().for_each(|name| drop(headers.insert(name, value.clone())));
+        Ok(secrets)
     }
 
     /// Signs an agent's request again after a header was added. Only one that the agent signed with
@@ -247,16 +299,6 @@ impl Refresh {
 }
 
 impl SigV4 {
-    fn sign(
-        &self,
-        method: &Method,
-        url: &str,
-        headers: &mut HeaderMap,
-        body: SignableBody<'_>,
-    ) -> Result<(), String> {
-        self.sign_at(SystemTime::now(), method, url, headers, body)
-    }
-
     fn sign_at(
         &self,
         time: SystemTime,

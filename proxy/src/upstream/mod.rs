@@ -1,5 +1,6 @@
 //! The only way out: resolve, guard, dial and pool.
 
+mod answer;
 mod credentials;
 mod dial;
 mod fetch;
@@ -14,10 +15,10 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use veda_policies::{Endpoint, Mistake, Scheme};
 
+pub(crate) use self::answer::{Answer, Filter};
 pub(crate) use self::credentials::{CredentialSection, Credentials};
 pub(crate) use self::dial::Io;
 pub(crate) use self::fetch::Fetch;
-pub(crate) use self::pool::Answer;
 use self::pool::{Origin, Pool};
 pub(crate) use self::route::Route;
 use self::settings::Settings;
@@ -128,7 +129,7 @@ impl Upstream {
                 {
                     return Err(Code::UpstreamFailed.because(dial::PROXY_REFUSED));
                 }
-                Ok(response) => return Ok(response.map(|body| Answer::new(body, connection))),
+                Ok(response) => return Ok(response.map(|body| Answer::new(body).on(connection))),
                 Err((error, unsent)) => {
                     let was_sent = unsent.is_none();
                     body = unsent

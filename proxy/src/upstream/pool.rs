@@ -1,18 +1,15 @@
 //! Connections that are kept for the next call.
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::pin::Pin;
+
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use dashmap::DashMap;
 use http::{Request, Response};
-use http_body::{Frame, SizeHint};
-use http_body_util::BodyExt;
+
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use veda_policies::{Endpoint, Scheme};
@@ -133,6 +130,13 @@ impl Connection {
         matches!(self.sender, Sender::Http2(_))
     }
 
+    /// One whose answer was not read to its end closes instead of becoming ready, so it is never taken.
+    pub(super) fn release(self) {
+        if !self.is_h2() {
+            self.slot.keep(self.sender, self.peer);
+        }
+    }
+
     /// On failure, gives the body back if none of the request was sent.
     pub(super) async fn send(
         &mut self,
@@ -146,74 +150,6 @@ impl Connection {
             let unsent = error.take_message().map(Request::into_body);
             (error.into_error(), unsent)
         })
-    }
-}
-
-/// A response's body. Its connection goes back to the pool when it is dropped.
-pub(crate) struct Answer {
-    /// What was read ahead, and is still to be passed on.
-    held: VecDeque<hyper::Result<Frame<Bytes>>>,
-    body: Incoming,
-    connection: Option<Connection>,
-}
-
-impl Answer {
-    pub(super) fn new(body: Incoming, connection: Connection) -> Self {
-        Self { held: VecDeque::new(), body, connection: Some(connection) }
-    }
-
-    /// A copy of the whole body, if it ends well within `limit` bytes. It is still relayed as it came.
-    pub(crate) async fn read_ahead(&mut self, limit: usize) -> Option<Vec<u8>> {
-        let mut copy = Vec::new();
-        while let Some(frame) = self.body.frame().await {
-            let is_broken = frame
-                .as_ref()
-                .map(|frame| copy.extend_from_slice(frame.data_ref().map_or(&[], |piece| piece)))
-                .is_err();
-            self.held.push_back(frame);
-            if is_broken || copy.len() > limit {
-                return None;
-            }
-        }
-        Some(copy)
-    }
-}
-
-impl From<Incoming> for Answer {
-    /// From a connection that is not pooled.
-    fn from(body: Incoming) -> Self {
-        Self { held: VecDeque::new(), body, connection: None }
-    }
-}
-
-impl http_body::Body for Answer {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        self.held
-            .pop_front()
-            .map_or_else(|| Pin::new(&mut self.body).poll_frame(context), |frame| Poll::Ready(Some(frame)))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.held.is_empty() && self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        if self.held.is_empty() { self.body.size_hint() } else { SizeHint::new() }
-    }
-}
-
-impl Drop for Answer {
-    /// One that was not read to its end closes instead of becoming ready, so it is never taken.
-    fn drop(&mut self) {
-        if let Some(Connection { sender: sender @ Sender::Http1(_), peer, slot }) = self.connection.take() {
-            slot.keep(sender, peer);
-        }
     }
 }
 

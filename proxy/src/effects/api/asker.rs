@@ -41,15 +41,10 @@ pub(crate) trait ToolLine: Send + Sync {
 impl Access {
     /// Also says whether the request had any credential, even one that cannot be used twice.
     pub(crate) fn borrow(http: &Http, token_in_body: Option<String>) -> (Self, bool) {
-        let is_credential = |name: &str| {
-            matches!(name, "authorization" | "cookie" | "apikey" | "api-key")
-                || name.ends_with("-api-key")
-                || name.ends_with("-token")
-        };
         let mut borrowed: HeaderMap = http
             .headers
             .iter()
-            .filter(|(name, _)| is_credential(name.as_str()))
+            .filter(|(name, _)| crate::http::normalise::is_credential(name))
             .map(|(name, value)| (name.clone(), value.clone()))
             .collect();
         let in_query = http

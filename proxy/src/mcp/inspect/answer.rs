@@ -16,7 +16,7 @@ use crate::mcp::events::{EVENT_STREAM, Event, Events};
 use crate::mcp::lines::MAX_SERVER_MESSAGE;
 use crate::mcp::message::{self, IdKey, Message};
 use crate::mcp::reply::{ServerMessage, unbatch};
-use crate::pipeline::{Answered, Completion};
+use crate::pipeline::{Answered, Completion, Governor};
 use crate::records::Outcome;
 use crate::refusal::{Code, Refusal};
 use crate::upstream::{self, Answer};
@@ -176,7 +176,7 @@ impl Inspection {
     async fn review(
         &self,
         text: &str,
-        on_reply: &mut (dyn FnMut(IdKey, Outcome) + Send),
+        on_reply: &mut (dyn FnMut(IdKey, Outcome) -> Option<Governor> + Send),
     ) -> Result<Option<String>, Refusal> {
         let mut replacements = Vec::new();
         for part in unbatch(text).into_iter().filter(|part| !part.trim_ascii().is_empty()) {
@@ -191,8 +191,19 @@ impl Inspection {
                     .because("the server's answer is not JSON-RPC")
                     .after_sending());
             };
-            if let Some(key) = message.reply_key() {
-                on_reply(key, message.outcome());
+            let governor = message.reply_key().and_then(|key| on_reply(key, message.outcome()));
+            let governor = governor
+                .or_else(|| self.server.governor_of_strays(&self.gateway, &self.caller, part, &message));
+            if let Some(governor) = governor {
+                let withheld = |refusal| {
+                    let id = message.id.clone().unwrap_or_default();
+                    Some(String::from_utf8_lossy(&message::withheld(&id, &refusal)).into_owned())
+                };
+                if let Some(edited) = governor.review(part, true).await.unwrap_or_else(withheld) {
+                    // It answers a call, so no list in it reaches the client as one.
+                    replacements.push((part, edited));
+                    continue;
+                }
             }
             if message.result.tools.is_some() {
                 let caller = crate::pipeline::Caller {
@@ -214,14 +225,19 @@ impl Inspection {
         Ok((!replacements.is_empty()).then(|| raw::splice(text, replacements)))
     }
 
-    fn note_reply(&self, key: &IdKey, outcome: Outcome, completion: &mut Option<Completion>) {
+    /// Gives the governor of the call that the reply ends.
+    fn note_reply(
+        &self,
+        key: &IdKey,
+        outcome: Outcome,
+        completion: &mut Option<Completion>,
+    ) -> Option<Governor> {
         let resumed =
             || Some(self.gateway.legacy_streams.resumable.remove(&(self.session.clone()?, key.clone()))?.1);
-        if let Some(mut completion) =
-            completion.take_if(|_| self.request_key().as_ref() == Some(key)).or_else(resumed)
-        {
-            completion.outcome = outcome;
-        }
+        let mut completion =
+            completion.take_if(|_| self.request_key().as_ref() == Some(key)).or_else(resumed)?;
+        completion.outcome = outcome;
+        completion.governor.take()
     }
 
     fn request_key(&self) -> Option<IdKey> {

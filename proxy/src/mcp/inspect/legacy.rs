@@ -11,7 +11,7 @@ use veda_policies::Http;
 use crate::http::Feed;
 use crate::lock;
 use crate::mcp::message::{IdKey, Message};
-use crate::pipeline::Completion;
+use crate::pipeline::{Completion, Governor};
 use crate::records::Outcome;
 
 /// By the URL of their endpoints.
@@ -56,10 +56,7 @@ impl LegacyStreams {
         if self.open.load(Ordering::Acquire) == 0 {
             return None;
         }
-        let query = http.query.as_ref().map(|query| format!("?{query}")).unwrap_or_default();
-        self.streams
-            .get(&format!("{}{}{query}", http.origin(), http.path.as_sent()))
-            .map(|stream| Arc::clone(&stream))
+        self.streams.get(&http.url()).map(|stream| Arc::clone(&stream))
     }
 }
 
@@ -92,12 +89,17 @@ impl Stream {
         }
     }
 
-    pub(super) fn replied(&self, key: IdKey, outcome: Outcome) {
+    /// Gives the call's governor, if the call has come that far.
+    pub(super) fn replied(&self, key: IdKey, outcome: Outcome) -> Option<Governor> {
         let mut calls = lock(&self.calls);
         match calls.remove(&key) {
-            Some(Half::Forwarded(mut completion)) => completion.outcome = outcome,
+            Some(Half::Forwarded(mut completion)) => {
+                completion.outcome = outcome;
+                return completion.governor.take();
+            }
             Some(Half::Neither) => drop(calls.insert(key, Half::Replied(outcome))),
             Some(Half::Replied(_)) | None => {}
         }
+        None
     }
 }

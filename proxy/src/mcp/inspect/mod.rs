@@ -18,7 +18,7 @@ use super::events::EVENT_STREAM;
 use super::message::{CALLS, HEADER_MISMATCH, INVALID_REQUEST, Message, Rejection};
 use super::tools::Server;
 use crate::gateway::Gateway;
-use crate::http::exchange::Delivery;
+use crate::http::Delivery;
 use crate::http::normalise::tokens;
 use crate::http::{MAX_INSPECTED_BYTES, Upload, decode};
 use crate::pipeline::{Caller, Intake, classify};

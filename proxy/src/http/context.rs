@@ -1,0 +1,45 @@
+//! `POST http://veda.internal/context`: an agent has its memory slices filtered.
+
+use std::sync::Arc;
+
+use http::{Method, StatusCode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use veda_policies::context::Audience;
+
+use super::{Request, Response, Upload, problem};
+use crate::gateway::Gateway;
+use crate::pipeline::{Caller, govern_context};
+use crate::refusal::{Code, Refusal};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Question {
+    workflow_id: Option<String>,
+    session_scope: Option<String>,
+    slices: Vec<Value>,
+}
+
+pub(super) async fn answer(gateway: &Arc<Gateway>, caller: Caller, request: Request) -> Response {
+    respond(gateway, &caller, request).await.unwrap_or_else(|refusal| problem::respond(None, &refusal))
+}
+
+async fn respond(gateway: &Arc<Gateway>, caller: &Caller, request: Request) -> Result<Response, Refusal> {
+    let (head, body) = request.into_parts();
+    let mut upload = Upload::new(body, &head.headers);
+    if head.method != Method::POST || head.uri.path() != "/context" {
+        return Err(Code::RequestInvalid.because("veda itself answers only `POST /context`"));
+    }
+    gateway.watch.view()?.check_halt(&caller.agent)?;
+    let question = Question::deserialize(veda_handoff::json::parse(&upload.hold().await?)?)
+        .map_err(|error| Code::RequestInvalid.because(format!("send `slices` and `workflow_id`: {error}")))?;
+    let audience = Audience {
+        workflow: question.workflow_id.as_deref().unwrap_or(&caller.run),
+        scope: question.session_scope.as_deref(),
+    };
+    let governed = govern_context(gateway, caller, None, &question.slices, audience)?;
+    Ok(problem::json_response(StatusCode::OK, &json!(governed)))
+}
+
+/// Reserved for private use, so no real host has it.
+pub(super) const OWN_HOST: &str = "veda.internal";

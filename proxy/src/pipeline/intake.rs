@@ -1,0 +1,131 @@
+//! A call, as its front end hands it to the pipeline.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD_INDIFFERENT;
+use bytes::Bytes;
+use veda_handoff::{Fault, Presented};
+use veda_policies::workflow::Step;
+use veda_policies::{Args, Call, Effect};
+use veda_verifiers::Recognised;
+
+use super::Caller;
+use crate::effects::api::ToolLine;
+use crate::effects::paths::NamedFile;
+use crate::http::{MAX_INSPECTED_BYTES, decode};
+use crate::records::operation;
+use crate::refusal::{Code, Refusal};
+
+pub(crate) struct Intake {
+    pub(crate) caller: Caller,
+    pub(crate) call: Call,
+    pub(crate) task: Option<String>,
+    /// The steps that veda itself sends it as.
+    pub(crate) steps: Vec<Arc<Step>>,
+    pub(crate) envelope: Option<Result<Presented, Fault>>,
+    /// The exact bytes of the body or of a tool's arguments, where they were read.
+    pub(crate) raw_args: Option<Bytes>,
+    /// There is no more to the body than `raw_args`.
+    pub(crate) is_body_read: bool,
+    /// It has a body that nothing has read.
+    pub(crate) is_streamed: bool,
+    pub(crate) recognised: Option<Recognised>,
+    /// The server itself, for a recipe that reads back through its tools.
+    pub(crate) tools: Option<Arc<dyn ToolLine>>,
+    /// For a command that may change anything in this folder.
+    pub(crate) workspace: Option<std::path::PathBuf>,
+    /// For a shell command: how it was read, or why it cannot be.
+    pub(crate) shell: Option<Box<Result<crate::shell::CommandLine, Refusal>>>,
+    /// The files on this machine that the arguments name.
+    pub(crate) files: Vec<NamedFile>,
+    /// The name under which the server's tools are pinned.
+    pub(crate) pinned_as: Option<Arc<str>>,
+    /// Stands in for the target of a request too malformed to have one.
+    pub(crate) description: Option<String>,
+    /// What the front end found wrong. The call is then only recorded.
+    pub(crate) objection: Option<Refusal>,
+}
+
+impl Intake {
+    /// A call about which nothing is known yet, and so the worst is assumed.
+    pub(crate) fn new(caller: Caller) -> Self {
+        let call = Call {
+            agent: Arc::clone(&caller.agent),
+            run: Arc::clone(&caller.run),
+            http: None,
+            mcp: None,
+            operation: operation::HTTP.into(),
+            effect: Effect::Irreversible,
+            args: Args::None,
+            resolved_args: None,
+            program: None,
+            risk: 0,
+        };
+        Self {
+            caller,
+            call,
+            task: None,
+            steps: Vec::new(),
+            envelope: None,
+            raw_args: None,
+            is_body_read: false,
+            is_streamed: false,
+            tools: None,
+            workspace: None,
+            shell: None,
+            recognised: None,
+            files: Vec::new(),
+            pinned_as: None,
+            description: None,
+            objection: None,
+        }
+    }
+
+    /// Whether what it carries leaves this machine's files.
+    pub(super) fn is_outbound(&self) -> bool {
+        self.files.is_empty() && self.workspace.is_none()
+    }
+
+    /// `raw_args`, without any content encoding.
+    pub(crate) fn decoded_args(&self) -> Option<Cow<'_, [u8]>> {
+        let (bytes, http) =
+            (self.raw_args.as_deref()?, self.call.http.as_ref().filter(|_| self.call.mcp.is_none()));
+        let decoded =
+            http.and_then(|http| decode::decompress(&http.headers, bytes, MAX_INSPECTED_BYTES).ok());
+        Some(decoded.unwrap_or(bytes.into()))
+    }
+
+    /// For people to see. No rule has asked for these arguments, so ones that cannot be read refuse nothing.
+    pub(crate) fn decode_for_the_record(&mut self) {
+        if let (Some(http), Args::None, Some(body)) = (&self.call.http, &self.call.args, self.decoded_args())
+        {
+            self.call.args = decode::args(&http.headers, &body).unwrap_or_default();
+        }
+    }
+
+    /// Takes an envelope in base64url, with or without padding.
+    pub(crate) fn present(&mut self, encoded: &[u8]) -> Result<(), Refusal> {
+        if self.envelope.is_some() {
+            return Err(Code::RequestAmbiguous.because("the call carries two envelopes"));
+        }
+        let decoded = URL_SAFE_NO_PAD_INDIFFERENT.decode(encoded.trim_ascii());
+        let decoded = decoded.map_err(|error| {
+            veda_handoff::Code::HandoffInvalid.because(format!("the envelope is not base64url: {error}"))
+        });
+        self.envelope = Some(decoded.and_then(|json| Presented::parse(&json)));
+        Ok(())
+    }
+
+    pub(crate) fn name_task(&mut self, task: Option<&str>) -> Result<(), Refusal> {
+        let task = task.map(str::trim).filter(|task| (1..=MAX_TASK_BYTES).contains(&task.len()));
+        self.task = Some(
+            task.ok_or_else(|| Code::RequestInvalid.because("a task's name is text of 1 to 200 bytes"))?
+                .to_owned(),
+        );
+        Ok(())
+    }
+}
+
+const MAX_TASK_BYTES: usize = 200;

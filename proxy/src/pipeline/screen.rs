@@ -1,0 +1,156 @@
+//! What a call carries: secrets that belong elsewhere, and data that may not go where it is going.
+
+use std::sync::Arc;
+
+use http::header;
+use serde_json::Value;
+use veda_policies::address::Reach;
+use veda_policies::detect::{Findings, Recipient};
+use veda_policies::{Call, Endpoint, Grant};
+
+use super::{Case, Intake};
+use crate::config::Config;
+use crate::http::normalise::is_credential;
+use crate::redact;
+use crate::refusal::{Code, Refusal};
+
+/// Looks through all of a call that is in hand. Whatever then becomes of it, the record keeps none of what is found.
+pub(super) fn scan(intake: &Intake, target: &mut String) -> Findings {
+    let (mut findings, call) = (Findings::default(), &intake.call);
+    let mut scan = |text: &[u8], is_login| {
+        Destination::of(call).scan(&intake.caller.config, text, is_login, &mut findings);
+        findings.is_confidential()
+    };
+    let path = call.http.as_ref().map_or("", |http| http.path.as_sent());
+    for name in [path, call.tool().unwrap_or_default()] {
+        if scan(name.as_bytes(), false) && name.len() > 1 {
+            *target = target.replacen(name.trim_start_matches('/'), redact::MARK, 1);
+        }
+    }
+    if let Some(http) = &call.http {
+        http.query.iter().for_each(|query| _ = scan(query.as_bytes(), false));
+        for (name, value) in http.headers.iter().filter(|(name, _)| *name != header::HOST) {
+            scan(value.as_bytes(), is_credential(name));
+        }
+    }
+    intake.decoded_args().iter().for_each(|args| _ = scan(args, false));
+    findings
+}
+
+pub(super) fn check_secrets(case: &Case, grant: &Grant) -> Result<(), Refusal> {
+    // A host that a rule names may be a service of one's own, which takes the same tokens.
+    let login = case.findings.foreign_login.as_ref().filter(|_| grant.reach < Reach::Named);
+    match case.findings.secret.as_ref().or(login) {
+        Some(secret) if !grant.carries_secrets && case.intake.is_outbound() => Err(stray(secret)),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn check_classes(case: &Case) -> Result<(), Refusal> {
+    case.findings
+        .barred_class
+        .as_ref()
+        .filter(|_| case.intake.workspace.is_none())
+        .map_or(Ok(()), |class| Err(barred(class)))
+}
+
+/// `value` without each text that holds a secret or a data class.
+pub(super) fn conceal(case: &Case, value: &Value) -> Value {
+    let is_confidential = |text: &str| {
+        let mut findings = Findings::default();
+        Destination::of(&case.intake.call).scan(
+            &case.intake.caller.config,
+            text.as_bytes(),
+            false,
+            &mut findings,
+        );
+        findings.is_confidential()
+    };
+    redact::value_without(value, &|text| case.findings.is_confidential() && is_confidential(text))
+}
+
+/// The same checks for a body that streams. The piece that would complete a finding is never sent.
+pub(crate) struct StreamScreen {
+    config: Arc<Config>,
+    endpoint: Option<Endpoint>,
+    server: Option<Arc<str>>,
+    is_model: bool,
+    carries_secrets: bool,
+    tail: Vec<u8>,
+    seen: usize,
+}
+
+impl StreamScreen {
+    pub(super) fn of(case: &Case) -> Option<Self> {
+        let call = &case.intake.call;
+        (!case.gateway.observes).then(|| Self {
+            config: Arc::clone(&case.intake.caller.config),
+            endpoint: call.http.as_ref().map(|http| http.endpoint.clone()),
+            server: call.mcp.as_ref().and_then(|mcp| mcp.server.clone()),
+            is_model: call.is_for_a_model(),
+            carries_secrets: case.carries_secrets,
+            tail: Vec::new(),
+            seen: 0,
+        })
+    }
+
+    pub(crate) fn check(&mut self, piece: &[u8]) -> Result<(), Refusal> {
+        if self.seen > MAX_SCREENED_BYTES && !self.config.detectors.has_classes() {
+            return Ok(());
+        }
+        self.seen += piece.len();
+        let to = Destination {
+            endpoint: self.endpoint.as_ref(),
+            server: self.server.as_deref(),
+            is_model: self.is_model,
+        };
+        let mut findings = Findings::default();
+        self.tail.extend_from_slice(piece);
+        to.scan(&self.config, &self.tail, false, &mut findings);
+        self.tail.drain(..self.tail.len().saturating_sub(OVERLAP));
+        match (findings.secret.filter(|_| !self.carries_secrets), findings.barred_class) {
+            (Some(secret), _) => Err(stray(&secret)),
+            (_, Some(class)) => Err(barred(&class)),
+            (None, None) => Ok(()),
+        }
+    }
+}
+
+struct Destination<'a> {
+    endpoint: Option<&'a Endpoint>,
+    server: Option<&'a str>,
+    is_model: bool,
+}
+
+impl<'a> Destination<'a> {
+    fn of(call: &'a Call) -> Self {
+        let endpoint = call.http.as_ref().map(|http| &http.endpoint);
+        Self { endpoint, server: call.server(), is_model: call.is_for_a_model() }
+    }
+
+    fn scan(&self, config: &Config, text: &[u8], is_login: bool, findings: &mut Findings) {
+        let Self { endpoint, server, is_model } = *self;
+        let providers =
+            |name: &str| endpoint.is_some_and(|at| config.recipes.at(at).any(|recipe| recipe.name == name));
+        config.detectors.scan(
+            text,
+            is_login,
+            Recipient { endpoint, server, providers: &providers, is_model },
+            findings,
+        );
+    }
+}
+
+fn stray(secret: &str) -> Refusal {
+    Code::SecretDetected
+        .because(format!("the call carries {secret}, which does not belong where it is going"))
+}
+
+fn barred(class: &Arc<str>) -> Refusal {
+    Code::PolicyDenied
+        .because(format!("data of the class `{class}` may not go there"))
+        .by_rule(Arc::clone(class))
+}
+
+const MAX_SCREENED_BYTES: usize = 64 << 20;
+const OVERLAP: usize = 1024;

@@ -1,0 +1,22 @@
+CREATE TABLE marks (
+  scope TEXT NOT NULL,
+  mark TEXT NOT NULL,
+  tally BIGINT NOT NULL,
+  expires_at BIGINT NOT NULL,
+  PRIMARY KEY (scope, mark)
+);
+CREATE INDEX marks_by_expiry ON marks (expires_at);
+
+CREATE TABLE steps (
+  instance TEXT NOT NULL,
+  step TEXT NOT NULL,
+  call TEXT NOT NULL,
+  needs_verdict BIGINT NOT NULL,
+  attempts BIGINT NOT NULL,
+  ending TEXT,
+  verdict TEXT,
+  expires_at BIGINT NOT NULL,
+  PRIMARY KEY (instance, step)
+);
+CREATE INDEX steps_by_call ON steps (call);
+CREATE INDEX steps_by_expiry ON steps (expires_at);
