@@ -119,7 +119,9 @@ impl Budget {
                     found => Ok(most.max(found)),
                 }
             })?,
-            Measure::Model(_) if matches!(call.args, crate::Args::None) => return Ok(None),
+            Measure::Model(_) if matches!(call.args, crate::Args::None) || only_counts(call) => {
+                return Ok(None);
+            }
             Measure::Model(unit) => {
                 let asking = Asking::read(call, bytes)?;
                 let price = if *unit == Unit::Cost { prices.of(asking.model)? } else { Price::COUNTING };
@@ -148,6 +150,16 @@ impl Budget {
         matches!(named[..], [Some(code)] if is_code(code) && !code.eq_ignore_ascii_case(own))
             && !call.http.iter().flat_map(|http| http.query_pairs()).any(|(key, _)| is_key(&key))
     }
+}
+
+/// Providers count a prompt's tokens for nothing.
+fn only_counts(call: &Call) -> bool {
+    let path = call
+        .http
+        .as_ref()
+        .filter(|_| call.operation.ends_with(".analyse"))
+        .map_or("", |http| http.path.strict());
+    ["/count_tokens", ":countTokens", "/input_tokens"].iter().any(|ending| path.ends_with(ending))
 }
 
 impl AsRef<Matcher> for Budget {

@@ -77,17 +77,23 @@ fn judge(
 ) -> Result<(f64, usize), Cause> {
     let slice = Slice::deserialize(given).map_err(|_| Cause::Malformed)?;
     let age = now.duration_since(slice.created_at);
+    let text = given.to_string();
     let faults = [
         (slice.workflow_id != audience.workflow, Cause::Workflow),
         (slice.session_scope.is_some() && slice.session_scope.as_deref() != audience.scope, Cause::Scope),
         (age < -CLOCK_SKEW || age.unsigned_abs() > limits.context_age, Cause::Age),
         (slice.relevance_score < limits.least_relevance, Cause::Relevance),
-        (injection::find(given.to_string().as_bytes()).is_some(), Cause::Injection),
+        (injection::find(text.as_bytes()).is_some(), Cause::Injection),
     ];
     match faults.into_iter().find(|(applies, _)| *applies) {
         Some((_, cause)) => Err(cause),
-        None => Ok((slice.relevance_score, slice.content.len().div_ceil(4))),
+        None => Ok((
+            slice.relevance_score,
+            slice.content.len().max(text.len().saturating_sub(FREE_BYTES)).div_ceil(4),
+        )),
     }
 }
 
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
+/// For a slice's id, scope and the like. More beside its content counts as content.
+const FREE_BYTES: usize = 512;

@@ -54,6 +54,9 @@ impl Group {
         }
         matcher.passes_args_on = true;
         let members = section.members.get_ref().iter().map(Member::compile).collect::<Result<_, _>>()?;
+        if let Some(most) = section.max_cost.as_ref().filter(|most| !(0.0..1e9).contains(most.get_ref())) {
+            return Err(Mistake::new(most.span(), "a cost is a number from 0 to 10^9"));
+        }
         let max_cost = section.max_cost.as_ref().map(|most| (most.get_ref() * 1e6) as i64);
         Ok(Self { name, members, max_cost, matcher })
     }

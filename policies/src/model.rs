@@ -36,7 +36,18 @@ impl<'a> Asking<'a> {
             counts.collect::<Result<Vec<_>, _>>().map(|counts| counts.into_iter().max())
         };
         let limit = largest(&LIMITS)?.or(call.operation.ends_with(".analyse").then_some(0));
-        let answers = largest(&["/n", "/best_of", "/generationConfig/candidateCount"])?.unwrap_or(1);
+        let answers = largest(&[
+            "/n",
+            "/best_of",
+            "/generationConfig/candidateCount",
+            "/generation_config/candidate_count",
+        ])?
+        .unwrap_or(1);
+        let prompts = args
+            .get("prompt")
+            .and_then(Value::as_array)
+            .filter(|prompts| !prompts.iter().all(Value::is_number));
+        let answers = answers.saturating_mul(prompts.map_or(1, |prompts| prompts.len() as i64));
         let in_path = || call.http.as_ref()?.path.strict().split_once("/models/")?.1.split(':').next();
         Ok(Self {
             model: in_path().or_else(|| args.get("model").and_then(Value::as_str)),
@@ -67,7 +78,10 @@ impl UsageReader {
             Regex::new(&format!(r#"(?-u)"({names})"\s*:\s*(\d{{1,12}})"#)).ok()
         });
         self.tail.extend_from_slice(piece);
-        for found in COUNT.iter().flat_map(|count| count.captures_iter(&self.tail)) {
+        let usages =
+            memchr::memmem::find_iter(&self.tail, b"\"usage").filter_map(|start| self.tail.get(start..));
+        let usages = usages.map(|rest| rest.get(..USAGE_BYTES).unwrap_or(rest));
+        for found in usages.flat_map(|usage| COUNT.iter().flat_map(|count| count.captures_iter(usage))) {
             let (_, [name, digits]) = found.extract();
             let slot = COUNTS.iter().zip(&mut self.counts).find(|((known, _), _)| known.as_bytes() == name);
             if let Some((_, count)) = slot {
@@ -78,7 +92,7 @@ impl UsageReader {
         self.is_broken |= memchr::memmem::find(&self.tail, b"\nevent: error").is_some();
         let last_events = [&b"\ndata: [DONE]"[..], b"\nevent: message_stop"];
         self.is_final |= last_events.iter().any(|event| memchr::memmem::find(&self.tail, event).is_some());
-        self.tail.drain(..self.tail.len().saturating_sub(96));
+        self.tail.drain(..self.tail.len().saturating_sub(USAGE_BYTES));
     }
 
     /// Whether a stream has said that it is over.
@@ -169,4 +183,5 @@ const COUNTS: [(&str, bool); 10] = [
     ("candidatesTokenCount", true),
     ("thoughtsTokenCount", true),
 ];
+const USAGE_BYTES: usize = 2048;
 const OPEN_ENDED: i64 = 32_768;

@@ -56,12 +56,13 @@ pub struct Step {
     pub work: Option<Work>,
 }
 
+#[derive(Serialize)]
 pub enum Work {
     Request(Request),
     Command(String),
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Request {
     pub method: Option<String>,

@@ -18,6 +18,10 @@ pub(crate) use usage;
 pub(crate) struct Environment {
     pub(crate) is_production: bool,
     pub(crate) hmac_key: Option<String>,
+    /// One a line, oldest first.
+    pub(crate) retired_hmac_keys: Option<String>,
+    /// In PEM, for processes that share no home.
+    pub(crate) signing_key: Option<String>,
     pub(crate) license_secret: Option<veda_handoff::HmacKey>,
     /// The one browser origin that may call the admin port.
     pub(crate) cors_origin: Option<String>,
@@ -46,7 +50,9 @@ impl Environment {
         }
         let license_secret =
             variable("VEDA_LICENSE_SECRET")?.map(|secret| veda_handoff::HmacKey::new(secret.as_bytes()));
-        Ok(Self { is_production, hmac_key, license_secret, cors_origin })
+        let (retired_hmac_keys, signing_key) =
+            (variable("VEDA_RETIRED_HMAC_KEYS")?, variable("VEDA_SIGNING_KEY")?);
+        Ok(Self { is_production, hmac_key, retired_hmac_keys, signing_key, license_secret, cors_origin })
     }
 }
 
@@ -66,4 +72,10 @@ pub(crate) fn operator_name() -> String {
 }
 
 /// Never passed on to an agent or a wrapped server.
-pub(crate) const SECRET_VARIABLES: [&str; 3] = ["VEDA_HMAC_KEY", "VEDA_DATABASE_URL", "VEDA_LICENSE_SECRET"];
+pub(crate) const SECRET_VARIABLES: [&str; 5] = [
+    "VEDA_HMAC_KEY",
+    "VEDA_RETIRED_HMAC_KEYS",
+    "VEDA_SIGNING_KEY",
+    "VEDA_DATABASE_URL",
+    "VEDA_LICENSE_SECRET",
+];

@@ -18,13 +18,14 @@ use crate::config::{Config, Location, Reloader};
 use crate::effects::api::readback::{self, ReadBacks};
 use crate::environment::Environment;
 use crate::home::Home;
-use crate::keys::Keys;
+use crate::keys::{self, Keys};
 use crate::mcp::inspect::LegacyStreams;
+use crate::metrics::Metrics;
 use crate::pipeline::{Exposures, Loops, Rates, Settlements};
 use crate::records::{Act, event};
 use crate::store::Store;
 use crate::watch::{POLL_INTERVAL, Watch};
-use crate::{blocking, effects};
+use crate::{blocking, custody, effects, export};
 
 pub(crate) struct Gateway {
     pub(crate) process: String,
@@ -35,6 +36,7 @@ pub(crate) struct Gateway {
     pub(crate) ledger: Ledger,
     pub(crate) store: Store,
     pub(crate) watch: Arc<Watch>,
+    pub(crate) metrics: Metrics,
     pub(crate) rates: Rates,
     pub(crate) exposures: Exposures,
     pub(crate) loops: Loops,
@@ -84,17 +86,21 @@ impl Setup {
         let runtime = builder.enable_all().max_blocking_threads(32).build()?;
         let (location, is_resident) = (self.location.clone(), self.is_resident);
         let gateway = Arc::new(Gateway::open(self)?);
-        let polled = Arc::downgrade(&gateway);
-        std::thread::Builder::new()
-            .name("poll".into())
-            .spawn(move || poll(&polled, Reloader::new(location)))?;
+        if is_resident {
+            let _ = gateway.act(event::POLICY_LOADED, &location.owner(), &gateway.config.load().digest);
+        }
+        let (polled, signed) = (Arc::downgrade(&gateway), Arc::downgrade(&gateway));
+        std::thread::Builder::new().name("heads".into()).spawn(move || keep_signing(&signed))?;
+        std::thread::Builder::new().name("poll".into()).spawn(move || poll(&polled, &location))?;
         // A command that ends in a moment would only take work from those that stay.
         if is_resident {
             runtime.spawn(keep_house(Arc::clone(&gateway)));
             runtime.spawn(readback::work(Arc::clone(&gateway)));
+            gateway.notices.spawn_on(export::otlp::keep_sending(Arc::clone(&gateway)), runtime.handle());
         }
         let result = runtime.block_on(work(&gateway));
         gateway.draining.cancel();
+        gateway.tasks.close();
         gateway.notices.close();
         runtime.block_on(gateway.notices.wait());
         // Calls that are still open record themselves as unknown as they are dropped.
@@ -102,8 +108,9 @@ impl Setup {
         gateway.rates.return_unused(&gateway.store, true);
         let _ = gateway.loops.share(&gateway.store);
         let _ = gateway.store.leave(&gateway.process);
-        if let Err(error) = gateway.ledger.close() {
-            tell!("veda: cannot close the ledger; the next process will: {error}");
+        match gateway.ledger.close() {
+            Ok(heads) => drop(gateway.store.keep_notes(&heads)),
+            Err(error) => tell!("veda: cannot close the ledger; the next process will: {error}"),
         }
         result
     }
@@ -124,11 +131,9 @@ impl Gateway {
         let process = Uuid::new_v4().to_string();
         store.join(&process, &role, &listeners)?;
         let watch = Arc::new(Watch::new(store.clone())?);
-        let ledger =
-            Ledger::open(home.ledger(), keys.sealer.hmac_key().clone(), keys.sealer.public_key().to_pem()?)
-                .with_context(|| {
-                format!("LEDGER_UNAVAILABLE: cannot start a stream in {}", home.path().display())
-            })?;
+        let ledger = Ledger::open(home.ledger(), keys.sealer.load_full()).with_context(|| {
+            format!("LEDGER_UNAVAILABLE: cannot start a stream in {}", home.path().display())
+        })?;
         Ok(Self {
             process,
             home,
@@ -138,6 +143,7 @@ impl Gateway {
             ledger,
             store,
             watch,
+            metrics: Metrics::default(),
             rates: Rates::default(),
             exposures: Exposures::default(),
             loops: Loops::default(),
@@ -160,6 +166,12 @@ impl Gateway {
     /// Records something that is not a call.
     pub(crate) fn note(&self, event: &str, agent: &str, run: &str, act: Act<'_>) -> std::io::Result<()> {
         self.record(event, (agent, run, None), act)
+    }
+
+    /// Records what an operator did, and to what. It is with the kernel on return.
+    pub(crate) fn act(&self, event: &str, by: &str, subject: &str) -> std::io::Result<()> {
+        self.note(event, by, &self.process, Act { by: Some(by), subject: Some(subject), ..Act::default() })?;
+        self.ledger.flush()
     }
 
     /// The same, with any metadata that is in canonical form.
@@ -199,15 +211,13 @@ impl Gateway {
     pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
         effects::settle_inherited(self).await?;
         let gateway = Arc::clone(self);
-        blocking(move || {
-            Ok(veda_ledger::recover(&gateway.home.ledger(), gateway.keys.sealer.hmac_key()).map(drop)?)
-        })
-        .await
+        blocking(move || custody::recover(&gateway)).await
     }
 }
 
 /// On its own thread, so that a busy runtime cannot delay the kill switch.
-fn poll(gateway: &Weak<Gateway>, mut reloader: Reloader) {
+fn poll(gateway: &Weak<Gateway>, location: &Location) {
+    let mut reloader = Reloader::new(location.clone());
     loop {
         std::thread::sleep(POLL_INTERVAL);
         let Some(gateway) = gateway.upgrade() else { return };
@@ -216,12 +226,7 @@ fn poll(gateway: &Weak<Gateway>, mut reloader: Reloader) {
         gateway.rates.return_unused(&gateway.store, false);
         match reloader.poll(&gateway.config.load()) {
             Some(Ok(config)) => {
-                let _ = gateway.note(
-                    event::POLICY_LOADED,
-                    "veda",
-                    &gateway.process,
-                    Act { subject: Some(&config.digest), ..Act::default() },
-                );
+                let _ = gateway.act(event::POLICY_LOADED, &location.owner(), &config.digest);
                 gateway.config.store(Arc::new(config));
                 tell!("veda: reloaded the configuration");
             }
@@ -229,6 +234,34 @@ fn poll(gateway: &Weak<Gateway>, mut reloader: Reloader) {
                 tell!("veda: keeping the running policy, because the new one is broken: {error:#}")
             }
             None => {}
+        }
+    }
+}
+
+/// Signs a tree head each second, and follows a rotation of the keys.
+fn keep_signing(gateway: &Weak<Gateway>) {
+    let (mut generation, mut unkept) = (None, Vec::new());
+    for pause in [100].into_iter().chain(std::iter::repeat(1000)) {
+        std::thread::sleep(Duration::from_millis(pause));
+        let Some(gateway) = gateway.upgrade() else { return };
+        let found = Keys::generation(&gateway.home);
+        if let Some(Ok(sealer)) = (found.is_some() && found != generation)
+            .then(|| keys::read_sealer(&gateway.home, &gateway.environment))
+        {
+            // The ledger first: a stream may hold seals of the keys before its own, but not of those after.
+            let sealer = Arc::new(sealer);
+            if sealer.public_key() == gateway.keys.sealer.load().public_key()
+                || gateway.ledger.rotate(Arc::clone(&sealer)).is_ok()
+            {
+                (generation, _) = (found, gateway.keys.sealer.store(sealer));
+            }
+        }
+        for head in gateway.ledger.sign_heads() {
+            unkept.retain(|older: &veda_ledger::Note| older.subject != head.subject);
+            unkept.push(head);
+        }
+        if gateway.store.keep_notes(&unkept).is_ok() {
+            unkept.clear();
         }
     }
 }
@@ -243,6 +276,9 @@ async fn keep_house(gateway: Arc<Gateway>) {
         tokio::time::sleep(Duration::from_secs(10)).await;
         let _ = gateway.store.run(Store::forget_lapsed).await;
         let collecting = Arc::clone(&gateway);
-        let _ = blocking(move || effects::retention::collect_if_due(&collecting)).await;
+        let _ = blocking(move || {
+            effects::retention::collect_if_due(&collecting).and(custody::tend_if_due(&collecting))
+        })
+        .await;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -60,6 +60,30 @@ impl Home {
 
     pub(crate) fn ledger(&self) -> Layout {
         Layout::new(&self.real)
+    }
+
+    /// The ledger that readers see.
+    pub(crate) fn records(&self) -> Result<Layout> {
+        Ok(self.ledger())
+    }
+
+    pub(crate) fn fresh_records(&self) -> Result<(Layout, Option<tempfile::TempDir>)> {
+        Ok((self.ledger(), None))
+    }
+
+    /// True once in each `period`, across processes, as the file called `stamp` keeps track.
+    pub(crate) fn is_due(&self, stamp: &str, period: std::time::Duration) -> bool {
+        let last = fs::metadata(self.join(stamp)).and_then(|found| found.modified());
+        let is_due = last.map_or(true, |last| last.elapsed().map_or(true, |since| since >= period));
+        // On a full disk the work is all the more due.
+        let _ = is_due.then(|| replace_file(&self.join(stamp), b""));
+        is_due
+    }
+
+    /// Nothing, if another process has it. Released on drop.
+    pub(crate) fn try_lock(&self, name: &str) -> io::Result<Option<File>> {
+        let file = fs::OpenOptions::new().create(true).append(true).mode(0o600).open(self.join(name))?;
+        Ok(file.try_lock().is_ok().then_some(file))
     }
 
     /// Held while keys are made and the store is migrated. Released on drop.

@@ -19,6 +19,9 @@ pub(crate) mod event {
     pub(crate) const CONTRACT_VERIFIED: &str = "CONTRACT_VERIFIED";
     pub(crate) const CONTEXT_GOVERNED: &str = "CONTEXT_GOVERNED";
     pub(crate) const RESULT_FLAGGED: &str = "TOOL_RESULT_FLAGGED";
+    pub(crate) const PRUNED: &str = "LEDGER_PRUNED";
+    pub(crate) const ERASED: &str = "DETAILS_ERASED";
+    pub(crate) const ROTATED: &str = "KEYS_ROTATED";
     pub(crate) const RUN_STARTED: &str = "RUN_STARTED";
     pub(crate) const RUN_ENDED: &str = "AGENT_COMPLETE";
     pub(crate) const POLICY_LOADED: &str = "POLICY_LOADED";
@@ -67,6 +70,9 @@ pub(crate) struct Intent<'a> {
     pub(crate) risk: Option<&'a veda_policies::risk::Risk>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) rule: Option<&'a str>,
+    /// The agent's trace and span.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) trace: Option<&'a str>,
 }
 
 /// `payload.data` of the proxy's own envelopes.
@@ -92,8 +98,9 @@ pub(crate) struct CallData<'a> {
     pub(crate) query: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub(crate) enum Decision {
     Allowed,
     Refused,
@@ -120,10 +127,13 @@ pub(crate) struct Completed {
     pub(crate) outcome: Outcome,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) trace: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Outcome {
     Ok,
     Error,
@@ -193,6 +203,11 @@ impl Detail {
         self.change = other.change.or(self.change.take());
         self.approval_key = other.approval_key.or(self.approval_key.take());
     }
+    /// Whose line it is, without parsing it.
+    pub(crate) fn call_in(line: &[u8]) -> Option<Uuid> {
+        Uuid::try_parse_ascii(line.strip_prefix(br#"{"format":1,"call":""#)?.get(..36)?).ok()
+    }
+
     pub(crate) fn of(call: Uuid) -> Self {
         Self { format: 1, call, ..Self::default() }
     }

@@ -25,12 +25,18 @@ pub(crate) fn text(text: &str) -> Cow<'_, str> {
 }
 
 /// For evidence, which must still compare as the original does: secrets and very long texts become digests.
-pub(crate) fn mask(key: &str, value: &mut Value, digest: &dyn Fn(&str) -> String) {
+pub(crate) fn mask(
+    key: &str,
+    value: &mut Value,
+    is_confidential: &dyn Fn(&str) -> bool,
+    digest: &dyn Fn(&str) -> String,
+) {
     let stand_in = |text: &str| format!("[redacted {:.24}]", digest(text));
     match value {
         Value::String(text) if text.starts_with("[redacted ") && text.len() == 35 => {}
         Value::String(text)
             if text.len() > MAX_EVIDENCE_TEXT_BYTES
+                || is_confidential(text)
                 || (key.len() > 4 && names_a_secret(key) && !text.is_empty()) =>
         {
             *text = stand_in(text)
@@ -42,8 +48,10 @@ pub(crate) fn mask(key: &str, value: &mut Value, digest: &dyn Fn(&str) -> String
                     .into_owned();
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| mask(key, item, digest)),
-        Value::Object(members) => members.iter_mut().for_each(|(key, member)| mask(key, member, digest)),
+        Value::Array(items) => items.iter_mut().for_each(|item| mask(key, item, is_confidential, digest)),
+        Value::Object(members) => {
+            members.iter_mut().for_each(|(key, member)| mask(key, member, is_confidential, digest))
+        }
         Value::Null | Value::Bool(_) | Value::Number(_) => {}
     }
 }

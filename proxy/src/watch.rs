@@ -93,6 +93,10 @@ impl View {
         })
     }
 
+    pub(crate) fn is_any_halted(&self) -> bool {
+        !self.halts.is_empty()
+    }
+
     pub(crate) fn check_halt(&self, agent: &str) -> Result<(), Refusal> {
         if covers(&self.halts, agent) { Err(halt_refusal()) } else { Ok(()) }
     }

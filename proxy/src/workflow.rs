@@ -14,6 +14,7 @@ use uuid::Uuid;
 use veda_policies::workflow::{Step, Work, Workflow};
 
 use crate::effects::{Locks, workspace};
+use crate::environment::usage;
 use crate::gateway::Gateway;
 use crate::http::exchange::{Destination, Exchange};
 use crate::http::server::Listener;
@@ -79,9 +80,22 @@ impl<'a> Runner<'a> {
             unfinished,
             _alone,
         };
-        // Nobody is left to hear the answer to a call that is still open.
-        for call in runner.progress().await?.values().filter_map(|progress| progress.call) {
-            gateway.store.end_step(call, Ending::Unknown)?;
+        let (progress, sent) = (runner.progress().await?, gateway.store.marks(&runner.sent_steps())?);
+        for (step, progress) in
+            workflow.steps.iter().filter_map(|step| Some((step, progress.get(&*step.name)?)))
+        {
+            anyhow::ensure!(
+                progress.state != StepState::Completed || sent.contains_key(&fingerprint(step)?),
+                usage!(
+                    "the step `{}` has changed since an unfinished run completed it; --restart starts afresh",
+                    step.name
+                )
+            );
+            // Nobody is left to hear the answer to a call that is still open.
+            let is_read =
+                matches!(&step.work, Some(Work::Request(request)) if request.head()?.method().is_safe());
+            let ending = if is_read { Ending::Rejected } else { Ending::Unknown };
+            progress.call.map(|call| gateway.store.end_step(call, ending)).transpose()?;
         }
         Ok(runner)
     }
@@ -132,7 +146,9 @@ impl<'a> Runner<'a> {
                     let doubt = "it may have taken effect and is not verified, so it is not sent again";
                     reason = Some(reason.map_or(doubt.into(), |cause| format!("{cause}; {doubt}")));
                 }
-                _ if !has_retries => reason = reason.or(Some("it has no retry left".into())),
+                _ if !has_retries => {
+                    reason = reason.or(Some("it has no retry left; --restart starts afresh".into()))
+                }
                 _ => {
                     tokio::time::sleep(Duration::from_millis(250) * ((1 << progress.attempts.min(6)) - 1))
                         .await;
@@ -141,8 +157,10 @@ impl<'a> Runner<'a> {
                     if progress.call != before.call {
                         continue;
                     }
-                    // veda itself refused it, and would again.
-                    progress.state = StepState::Blocked;
+                    // veda itself refused it, and would again, unless it only waits for a person.
+                    let is_held =
+                        reason.as_ref().is_some_and(|reason| reason.starts_with("APPROVAL_PENDING"));
+                    progress.state = if is_held { StepState::Blocked } else { StepState::Failed };
                 }
             }
             return Ok(StepReport { step: Arc::clone(&step.name), progress, reason });
@@ -154,6 +172,11 @@ impl<'a> Runner<'a> {
         let as_step =
             |intake| Intake { task: Some(self.task.clone()), steps: vec![Arc::clone(step)], ..intake };
         let caller = self.proxy.identity.caller();
+        self.gateway.store.mark(
+            &self.sent_steps(),
+            &[(fingerprint(step)?, 1)],
+            now() + RESUMABLE_MILLISECONDS,
+        )?;
         match step.work.as_ref().context("a step has nothing to run")? {
             Work::Request(request) => {
                 let (mut head, body) = request.head()?.into_parts();
@@ -211,10 +234,19 @@ impl<'a> Runner<'a> {
         }
     }
 
+    /// Where the store lists what each step was when it was sent.
+    fn sent_steps(&self) -> String {
+        format!("{}{}", self.unfinished, self.task)
+    }
+
     async fn progress(&self) -> Result<HashMap<String, Progress>> {
         let instance = workflow_instance(&self.workflow.name, &self.proxy.identity.agent, &self.task);
         Ok(self.gateway.store.run(move |store| store.progress(&instance)).await?)
     }
+}
+
+fn fingerprint(step: &Step) -> Result<String> {
+    Ok(veda_verifiers::sha256(&serde_json::to_vec(&(&step.name, &step.work))?))
 }
 
 const RESUMABLE_MILLISECONDS: i64 = 30 * 24 * 60 * 60 * 1000;

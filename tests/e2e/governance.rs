@@ -88,7 +88,10 @@ fn a_call_without_a_rule_can_be_approved_once_or_always_but_a_denied_one_cannot(
     let sidecar = veda.serve(&[]);
     let get = |path| sidecar.get(&origin.url(path));
     veda.expect(1, &["approve", get("/never").header("Veda-Call")]);
-    veda.expect(1, &["approve", post(&sidecar, &origin, "/unread", "{}").header("Veda-Call")]);
+    veda.expect(
+        1,
+        &["approve", post(&sidecar, &origin, "/unread", &" ".repeat(1 << 17)).header("Veda-Call")],
+    );
     veda.expect(1, &["approve", get("/a?list").header("Veda-Call"), "--always"]);
     veda.expect(1, &["approve", get("/*").header("Veda-Call"), "--always"]);
     veda.expect(0, &["approve", get("/a").header("Veda-Call")]);

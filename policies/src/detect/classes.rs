@@ -106,15 +106,18 @@ impl Kind {
         let stands_alone = !number.before.last().is_some_and(|byte| is_joined(byte) || b".-".contains(byte))
             && !number.after.first().is_some_and(is_joined)
             && !matches!(number.after, [b'.', b'0'..=b'9', ..] | [b'-', b'a'..=b'f', ..]);
-        let leading = |lengths: &[usize]| {
-            let groups = number.groups.get(..lengths.len()).filter(|_| stands_alone)?;
-            groups.iter().map(|group| group.len()).eq(lengths.iter().copied()).then(|| groups.concat())
-        };
+        let leading = |lengths: &[usize]| laid_out(&number.groups, lengths).filter(|_| stands_alone);
         let whole = |lengths: &[usize]| leading(lengths).filter(|_| number.groups.len() == lengths.len());
         match self {
             Self::Card => {
                 let layouts: [&[usize]; 4] = [&[16], &[15], &[4, 4, 4, 4], &[4, 6, 5]];
+                // An expiry date or a quantity may run into it.
+                let after_others =
+                    (1..number.groups.len()).filter_map(|skipped| number.groups.get(skipped..));
+                let mut later = after_others
+                    .flat_map(|groups| layouts.into_iter().filter_map(|layout| laid_out(groups, layout)));
                 layouts.into_iter().filter_map(leading).any(|digits| is_card(&digits))
+                    || (stands_alone && number.groups.len() <= 6 && later.any(|digits| is_card(&digits)))
             }
             Self::NationalId => {
                 whole(&[3, 2, 4]).is_some_and(|digits| is_social_security(&digits))
@@ -125,6 +128,12 @@ impl Kind {
                 .is_some_and(|digits| is_health_number(&digits, number.before)),
         }
     }
+}
+
+/// The digits of the first groups, if they are of these lengths.
+fn laid_out(groups: &[&[u8]], lengths: &[usize]) -> Option<Vec<u8>> {
+    let groups = groups.get(..lengths.len())?;
+    groups.iter().map(|group| group.len()).eq(lengths.iter().copied()).then(|| groups.concat())
 }
 
 fn is_card(digits: &[u8]) -> bool {

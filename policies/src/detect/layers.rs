@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_encode};
+use percent_encoding::percent_decode;
 
 /// Shows `visit` each layer, and under how many base64 encodings it lay. The work is linear in the text.
 pub(super) fn peel(text: &[u8], visit: &mut dyn FnMut(&[u8], u8)) {
@@ -115,14 +115,9 @@ fn standard_digit(byte: &u8) -> Option<u8> {
     DIGITS.get(usize::from(*byte)).copied().filter(|digit| *digit > b' ')
 }
 
-/// The ways in which a server may write a secret back: plain, escaped, and within any base64 text.
+/// The ways in which a server may write a secret back, but for escapes: plain, and within any base64 text.
 pub fn spellings(secret: &[u8]) -> Vec<Vec<u8>> {
-    let mut all = vec![
-        secret.to_vec(),
-        percent_encode(secret, NON_ALPHANUMERIC).collect::<String>().into(),
-        form_urlencoded::byte_serialize(secret).collect::<String>().into(),
-        String::from_utf8_lossy(secret).replace('/', "\\/").into(),
-    ];
+    let mut all = vec![secret.to_vec()];
     // Only whole groups of three bytes are spelled the same whatever is around them.
     for part in (0..3).filter_map(|skipped| secret.get(skipped..)) {
         let encoded = LENIENT.encode(part.get(..part.len() / 3 * 3).unwrap_or_default());

@@ -61,6 +61,16 @@ impl Detectors {
         !self.classes.is_empty()
     }
 
+    /// Whether it holds a configured secret or a data class.
+    pub fn is_confidential(&self, text: &[u8]) -> bool {
+        let (mut findings, nobody) = (
+            Findings::default(),
+            Recipient { endpoint: None, server: None, providers: &|_| true, is_model: true },
+        );
+        self.scan(text, false, nobody, &mut findings);
+        findings.is_confidential()
+    }
+
     /// Adds what is in `text`, and in whatever it encodes. `is_login` is for a header that signs in.
     pub fn scan(&self, text: &[u8], is_login: bool, to: Recipient<'_>, findings: &mut Findings) {
         if text.len() < 8 && self.classes.is_empty() {

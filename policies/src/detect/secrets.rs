@@ -166,6 +166,6 @@ static SHAPES: [Shape; 13] = [
     shape("a private key", &["-----BEGIN "], r"[A-Z ]*PRIVATE KEY-----\s+[[:alnum:]+/]{40}", "pem", &[]),
 ];
 
-const PLACEHOLDERS: [&[u8]; 3] = [b"EXAMPLE", b"xxxxxxxx", b"XXXXXXXX"];
+const PLACEHOLDERS: [&[u8]; 3] = [b"EXAMPL", b"xxxxxxxx", b"XXXXXXXX"];
 const SHORTEST_SECRET: usize = 10;
 const LONGEST_TOKEN: usize = 256;

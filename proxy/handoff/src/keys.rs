@@ -21,8 +21,7 @@ pub struct Sealer {
 impl Sealer {
     pub fn new(seed: &[u8; 32], hmac: HmacKey) -> Result<Self, KeyError> {
         let signing = Ed25519KeyPair::from_seed_unchecked(seed).map_err(|_| KeyError)?;
-        let public = VerifyingKey::try_from(signing.public_key().as_ref()).map_err(|_| KeyError)?;
-        Ok(Self { signing, public: PublicKey(public), hmac })
+        Ok(Self { public: PublicKey::from_bytes(signing.public_key().as_ref())?, signing, hmac })
     }
 
     /// Seals the canonical form of an envelope that has no `signature` and no `hmac`.
@@ -31,6 +30,10 @@ impl Sealer {
             signature: BASE64_STANDARD.encode(self.signing.sign(canonical)),
             hmac: const_hex::encode(self.hmac.tag(canonical)),
         }
+    }
+
+    pub fn sign(&self, bytes: &[u8]) -> Vec<u8> {
+        self.signing.sign(bytes).as_ref().into()
     }
 
     pub fn public_key(&self) -> &PublicKey {
@@ -95,9 +98,20 @@ impl PublicKey {
     }
 
     pub fn verifies(&self, bytes: &[u8], base64_signature: &str) -> bool {
-        let signature =
-            BASE64_STANDARD.decode(base64_signature).ok().and_then(|raw| Signature::from_slice(&raw).ok());
-        signature.is_some_and(|signature| self.0.verify_strict(bytes, &signature).is_ok())
+        BASE64_STANDARD.decode(base64_signature).is_ok_and(|signature| self.verifies_raw(bytes, &signature))
+    }
+
+    pub fn verifies_raw(&self, bytes: &[u8], signature: &[u8]) -> bool {
+        Signature::from_slice(signature)
+            .is_ok_and(|signature| self.0.verify_strict(bytes, &signature).is_ok())
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, KeyError> {
+        VerifyingKey::try_from(bytes).map(Self).map_err(|_| KeyError)
+    }
+
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        self.0.as_bytes()
     }
 }
 

@@ -1,10 +1,16 @@
 //! One line of a stream: a span in canonical form, with its HMAC added as the last member.
+//!
+//! A span's id is taken from the leaf hash of the line before it. That lets a verifier without the
+//! HMAC key say which line was changed, where a tree head alone says only that one was.
 
 use jiff::Timestamp;
 use jiff::fmt::temporal::DateTimePrinter;
+use memchr::memmem;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use veda_handoff::HmacKey;
+
+use crate::tree::{self, Frontier, Hash};
 
 /// What a caller says; the chain adds the rest of the span.
 pub struct Entry<'a, Metadata> {
@@ -35,18 +41,20 @@ pub fn timestamp(time: Timestamp) -> String {
 
 /// The end of a chain.
 pub(crate) struct Chain {
-    key: HmacKey,
-    last_hmac: String,
+    pub(crate) last_hmac: Vec<u8>,
+    pub(crate) next_id: Uuid,
+    pub(crate) tree: Frontier,
 }
 
 impl Chain {
-    pub(crate) fn new(key: HmacKey) -> Self {
-        Self { key, last_hmac: GENESIS.to_owned() }
+    pub(crate) fn new() -> Self {
+        Self { last_hmac: GENESIS.into(), next_id: Uuid::new_v4(), tree: Frontier::default() }
     }
 
     /// Adds one line to `out`. On an error, neither `out` nor the chain has changed.
     pub(crate) fn extend(
         &mut self,
+        key: &HmacKey,
         out: &mut Vec<u8>,
         entry: &Entry<'_, impl Serialize>,
     ) -> serde_json::Result<()> {
@@ -56,49 +64,77 @@ impl Chain {
             agent_version: env!("CARGO_PKG_VERSION"),
             event_type: entry.event,
             metadata: &entry.metadata,
-            prev_hmac: &self.last_hmac,
-            span_id: Uuid::new_v4(),
+            prev_hmac: std::str::from_utf8(&self.last_hmac).unwrap_or_default(),
+            span_id: self.next_id,
             status: entry.status,
             step_id: entry.call,
             timestamp: entry.time,
             workflow_id: entry.run,
         };
         serde_json::to_writer(&mut *out, &span).inspect_err(|_| out.truncate(start))?;
-        let tag = self.key.tag(out.get(start..).unwrap_or_default());
-        self.last_hmac.clear();
-        self.last_hmac.push_str(const_hex::Buffer::<32>::new().format(&tag));
+        let tag = const_hex::Buffer::<32>::new().const_format(&key.tag(out.get(start..).unwrap_or_default()));
         out.pop();
-        for piece in [HMAC_OPENS, self.last_hmac.as_bytes(), HMAC_CLOSES, b"\n"] {
+        for piece in [HMAC_OPENS, tag.as_str().as_bytes(), HMAC_CLOSES] {
             out.extend_from_slice(piece);
         }
+        self.advance(tag.as_str().as_bytes(), tree::leaf(out.get(start..).unwrap_or_default()));
+        out.push(b'\n');
         Ok(())
     }
 
-    /// Moves past `line` (without its newline) if it is, byte for byte, the next one.
-    pub(crate) fn follow<'a>(&mut self, line: &'a [u8]) -> Result<Link<'a>, Break> {
-        let (body, tag) = split_hmac(line).ok_or(Break::NotASpan)?;
-        if !self.key.verifies(&[body, b"}"], tag) {
-            return Err(Break::Altered);
-        }
-        let link: Link<'_> = serde_json::from_slice(line).map_err(|_| Break::NotASpan)?;
-        if link.prev_hmac != self.last_hmac {
-            return Err(Break::OutOfOrder);
-        }
-        link.hmac.clone_into(&mut self.last_hmac);
-        Ok(link)
+    pub(crate) fn advance(&mut self, hmac: &[u8], leaf: Hash) {
+        hmac.clone_into(&mut self.last_hmac);
+        self.next_id = id_after(leaf);
+        self.tree.push(leaf);
     }
+}
+
+pub(crate) fn id_after(leaf: Hash) -> Uuid {
+    uuid::Builder::from_random_bytes(leaf.first_chunk().copied().unwrap_or_default()).into_uuid()
+}
+
+/// What links a line to its neighbours, found without parsing it.
+pub(crate) struct Link<'a> {
+    /// Less its closing brace, this is what the HMAC covers.
+    pub(crate) body: &'a [u8],
+    pub(crate) hmac: &'a [u8],
+    pub(crate) prev_hmac: &'a [u8],
+    pub(crate) id: Uuid,
+}
+
+impl<'a> Link<'a> {
+    pub(crate) fn of(line: &'a [u8]) -> Option<Self> {
+        let (rest, hmac) = line.strip_suffix(HMAC_CLOSES)?.split_last_chunk::<64>()?;
+        let body = rest.strip_suffix(HMAC_OPENS)?;
+        // All that follows the metadata is short.
+        let end = body
+            .get(body.len().saturating_sub(320)..)
+            .filter(|end| member(end, "prev_hmac").is_some())
+            .unwrap_or(body);
+        Some(Self {
+            body,
+            hmac,
+            prev_hmac: member(end, "prev_hmac")?,
+            id: Uuid::try_parse_ascii(member(end, "span_id")?).ok()?,
+        })
+    }
+}
+
+/// The text of a span's member that needs no escapes. Within any other text a quote is escaped, so none can imitate it.
+pub fn member<'a>(line: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let is_key = |start: &usize| line.get(start.wrapping_sub(1)) == Some(&b'"');
+    let mut ends =
+        memmem::find_iter(line, name).filter(is_key).filter_map(|start| line.get(start + name.len()..));
+    let value = ends.find_map(|rest| rest.strip_prefix(b"\":\""))?;
+    value.get(..memchr::memchr(b'"', value)?)
 }
 
 /// Whether an unterminated last line can be a write that a crash cut short. It cannot if a whole
 /// span has something other than a newline after it.
 pub(crate) fn is_torn(fragment: &[u8]) -> bool {
-    let mut values = serde_json::Deserializer::from_slice(fragment).into_iter::<Link<'_>>();
-    !matches!(values.next(), Some(Ok(_))) || values.byte_offset() == fragment.len()
-}
-
-fn split_hmac(line: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (rest, tag) = line.strip_suffix(HMAC_CLOSES)?.split_last_chunk::<64>()?;
-    Some((rest.strip_suffix(HMAC_OPENS)?, tag))
+    let mut values = serde_json::Deserializer::from_slice(fragment).into_iter::<serde::de::IgnoredAny>();
+    !(fragment.starts_with(b"{") && matches!(values.next(), Some(Ok(_))))
+        || values.byte_offset() == fragment.len()
 }
 
 /// Fields are in canonical order.
@@ -117,26 +153,12 @@ struct Span<'a, Metadata> {
     workflow_id: &'a str,
 }
 
-#[derive(Deserialize)]
-pub(crate) struct Link<'a> {
-    pub(crate) event_type: &'a str,
-    prev_hmac: &'a str,
-    hmac: &'a str,
-}
-
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-pub(crate) enum Break {
-    #[error("it is not a span")]
-    NotASpan,
-    #[error("its HMAC does not match its content")]
-    Altered,
-    #[error("it does not follow the line before it: a line was removed, added or moved")]
-    OutOfOrder,
-}
-
 /// The metadata of a stream's first record.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Opening {
+    /// The stream that began before it in the same home, which therefore cannot vanish unnoticed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) follows: Option<String>,
     pub(crate) format: u32,
     pub(crate) hmac_key_id: String,
     pub(crate) public_key: String,
@@ -161,6 +183,6 @@ impl<'a, Metadata> Entry<'a, Metadata> {
 
 pub(crate) const GENESIS: &str = "GENESIS";
 pub(crate) const OPENED: &str = "STREAM_OPENED";
-pub(crate) const CLOSED: &str = "STREAM_CLOSED";
+pub const CLOSED: &str = "STREAM_CLOSED";
 const HMAC_OPENS: &[u8] = b",\"hmac\":\"";
 const HMAC_CLOSES: &[u8] = b"\"}";

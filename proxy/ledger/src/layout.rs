@@ -1,9 +1,11 @@
 //! Where a ledger's files are.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+use crate::{Kind, Lines, Note, archive};
 
 #[derive(Clone, Debug)]
 pub struct Layout {
@@ -13,6 +15,10 @@ pub struct Layout {
 impl Layout {
     pub fn new(home: &Path) -> Self {
         Self { home: home.to_owned() }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.home
     }
 
     /// Every stream, oldest first.
@@ -26,8 +32,31 @@ impl Layout {
         names_in(&self.home.join(MARKERS))
     }
 
+    /// A stream's lines from a byte of its plain text, whether or not it is compressed.
+    pub fn lines(&self, stream: &str, offset: u64) -> io::Result<Lines> {
+        // In this order, because the plain file goes only once the other is there.
+        match (if_found(File::open(self.spans(stream)))?, if_found(File::open(self.archive(stream)))?) {
+            (None, Some(archive)) => Ok(Lines::over(archive::read_from(archive, offset)?, offset)),
+            (plain, _) => Lines::in_file(plain, offset),
+        }
+    }
+
+    /// Of a stream's plain text; zero if it cannot be read.
+    pub fn length(&self, stream: &str) -> u64 {
+        let plain = fs::metadata(self.spans(stream)).map(|found| found.len());
+        plain.or_else(|_| archive::length(&File::open(self.archive(stream))?)).unwrap_or_default()
+    }
+
+    /// What a stream and its details take on the disk, and when it was last written.
+    pub fn footprint(&self, stream: &str) -> (u64, Option<std::time::SystemTime>) {
+        let files = [self.spans(stream), self.archive(stream), self.details(stream)]
+            .map(|path| fs::metadata(path).ok());
+        let written = files.iter().flatten().next().and_then(|found| found.modified().ok());
+        (files.iter().flatten().map(fs::Metadata::len).sum(), written)
+    }
+
     pub fn spans(&self, stream: &str) -> PathBuf {
-        self.home.join(STREAMS).join(stream).join("spans.jsonl")
+        self.folder(stream).join("spans.jsonl")
     }
 
     pub fn details(&self, stream: &str) -> PathBuf {
@@ -35,14 +64,66 @@ impl Layout {
     }
 
     /// Exists until the stream is closed. Its writer holds it under `flock`.
-    pub(crate) fn marker(&self, stream: &str) -> PathBuf {
+    pub fn marker(&self, stream: &str) -> PathBuf {
         self.home.join(MARKERS).join(stream)
+    }
+
+    pub(crate) fn folder(&self, stream: &str) -> PathBuf {
+        self.home.join(STREAMS).join(stream)
+    }
+
+    pub(crate) fn archive(&self, stream: &str) -> PathBuf {
+        self.folder(stream).join("spans.jsonl.zst")
+    }
+
+    /// Names the stream that began last, for the next one to name in turn.
+    pub(crate) fn newest(&self) -> PathBuf {
+        self.notes_folder(Kind::Head).join(".newest")
+    }
+
+    pub fn subjects(&self, kind: Kind) -> io::Result<Vec<String>> {
+        names_in(&self.notes_folder(kind))
+    }
+
+    pub fn notes(&self, kind: Kind) -> io::Result<Vec<Note>> {
+        self.subjects(kind)?.iter().filter_map(|subject| self.note(kind, subject).transpose()).collect()
+    }
+
+    pub fn note(&self, kind: Kind, subject: &str) -> io::Result<Option<Note>> {
+        let text = if_found(fs::read(self.notes_folder(kind).join(subject)))?;
+        Ok(text.map(|text| Note {
+            kind,
+            subject: subject.into(),
+            text: String::from_utf8_lossy(&text).into_owned(),
+        }))
+    }
+
+    pub fn keep(&self, note: &Note) -> io::Result<()> {
+        replace(&self.notes_folder(note.kind).join(&note.subject), |file| {
+            file.write_all(note.text.as_bytes())
+        })
+    }
+
+    pub(crate) fn discard(&self, kind: Kind, subject: &str) -> io::Result<()> {
+        if_found(fs::remove_file(self.notes_folder(kind).join(subject))).map(drop)
+    }
+
+    /// Adds to a copy of a stream that is written elsewhere.
+    pub fn append_to(path: &Path, bytes: &[u8]) -> io::Result<()> {
+        open_for_append(path)?.write_all(bytes)
+    }
+
+    fn notes_folder(&self, kind: Kind) -> PathBuf {
+        self.home.join(match kind {
+            Kind::Head => "heads",
+            Kind::Tombstone => "tombstones",
+            Kind::Key => "retired-keys",
+        })
     }
 
     /// Makes the names of a new stream's marker and spans survive a crash.
     pub(crate) fn sync_names(&self, stream: &str) -> io::Result<()> {
-        let streams = self.home.join(STREAMS);
-        [self.home.join(MARKERS), streams.join(stream), streams, self.home.clone()]
+        [self.home.join(MARKERS), self.folder(stream), self.home.join(STREAMS), self.home.clone()]
             .iter()
             .try_for_each(|folder| File::open(folder)?.sync_all())
     }
@@ -50,18 +131,38 @@ impl Layout {
 
 /// Opens an owner-only file for appending, making it and its folders where they are missing.
 pub(crate) fn open_for_append(path: &Path) -> io::Result<File> {
-    if let Some(folder) = path.parent() {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    }
+    path.parent().map(make_folder).transpose()?;
     OpenOptions::new().create(true).append(true).mode(0o600).open(path)
+}
+
+/// After a crash the file is the old one or the new one, whole.
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    if !folder.exists() {
+        make_folder(folder)?;
+        File::open(folder.join(".."))?.sync_all()?;
+    }
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    write(draft.as_file_mut())?;
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    File::open(folder)?.sync_all()
+}
+
+pub(crate) fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+fn make_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
 /// Hidden names are a file manager's, not streams.
 fn names_in(folder: &Path) -> io::Result<Vec<String>> {
-    let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?,
-    };
+    let entries = if_found(fs::read_dir(folder))?.into_iter().flatten();
     let mut names = entries
         .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
         .collect::<io::Result<Vec<_>>>()?;

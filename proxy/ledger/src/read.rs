@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
 pub struct Lines {
-    reader: Option<BufReader<File>>,
+    reader: Option<BufReader<Box<dyn Read + Send>>>,
     buffer: Vec<u8>,
     offset: u64,
 }
@@ -20,14 +20,18 @@ pub enum Line<'a> {
 impl Lines {
     /// Reads from `offset`. A missing file has no lines.
     pub fn open(path: &Path, offset: u64) -> io::Result<Self> {
-        let reader = match File::open(path) {
-            Ok(mut file) => {
-                file.seek(SeekFrom::Start(offset)).map(|_| Some(BufReader::with_capacity(1 << 18, file)))?
-            }
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            Err(error) => return Err(error),
-        };
-        Ok(Self { reader, buffer: Vec::new(), offset })
+        Self::in_file(crate::layout::if_found(File::open(path))?, offset)
+    }
+
+    pub(crate) fn in_file(file: Option<File>, offset: u64) -> io::Result<Self> {
+        match file {
+            Some(mut file) => file.seek(SeekFrom::Start(offset)).map(|_| Self::over(file, offset)),
+            None => Ok(Self { reader: None, buffer: Vec::new(), offset }),
+        }
+    }
+
+    pub(crate) fn over(reader: impl Read + Send + 'static, offset: u64) -> Self {
+        Self { reader: Some(BufReader::with_capacity(1 << 17, Box::new(reader))), buffer: Vec::new(), offset }
     }
 
     pub fn read(&mut self) -> io::Result<Option<Line<'_>>> {

@@ -12,14 +12,18 @@ use jiff::Timestamp;
 use serde::Serialize;
 use tokio::sync::Notify;
 use uuid::Uuid;
-use veda_handoff::HmacKey;
+use veda_handoff::Sealer;
 
 use crate::chain::{CLOSED, Chain, Closing, Entry, OPENED, Opening, timestamp};
-use crate::layout::{Layout, open_for_append};
+use crate::layout::{Layout, open_for_append, replace};
+use crate::{Note, TreeHead};
 
 pub(crate) struct Stream {
     pub(crate) id: String,
     layout: Layout,
+    sealer: Arc<Sealer>,
+    /// How many records the last tree head covers.
+    signed: Mutex<u64>,
     spans: File,
     _marker: File,
     tail: Mutex<Tail>,
@@ -37,7 +41,6 @@ pub(crate) struct Stream {
 struct Tail {
     chain: Chain,
     batch: Batch,
-    records: u64,
     bytes: u64,
 }
 
@@ -62,9 +65,9 @@ enum Demand {
 }
 
 impl Stream {
-    pub(crate) fn open(layout: &Layout, key: &HmacKey, public_key: &str) -> io::Result<Arc<Self>> {
+    pub(crate) fn open(layout: &Layout, sealer: &Arc<Sealer>) -> io::Result<Arc<Self>> {
         let now = Timestamp::now();
-        let id = format!("{}-{:08x}", now.strftime("%Y%m%dT%H%M%S%6fZ"), Uuid::new_v4().as_fields().0);
+        let id = format!("{}-{:08x}", now.strftime(NAME_TIME), Uuid::new_v4().as_fields().0);
         // Locked under a hidden name first, so that recovery never takes a stream that is being born.
         let unborn = layout.marker(&format!(".{id}"));
         let marker = open_for_append(&unborn)?;
@@ -75,12 +78,9 @@ impl Stream {
             _marker: marker,
             id: id.clone(),
             layout: layout.clone(),
-            tail: Mutex::new(Tail {
-                chain: Chain::new(key.clone()),
-                batch: Batch::default(),
-                records: 0,
-                bytes: 0,
-            }),
+            sealer: Arc::clone(sealer),
+            signed: Mutex::default(),
+            tail: Mutex::new(Tail { chain: Chain::new(), batch: Batch::default(), bytes: 0 }),
             output: Mutex::default(),
             written: AtomicU64::new(0),
             synced: AtomicU64::new(0),
@@ -91,9 +91,10 @@ impl Stream {
             sync_ended: Notify::new(),
         });
         let opening = Opening {
+            follows: fs::read_to_string(layout.newest()).ok(),
             format: crate::FORMAT,
-            hmac_key_id: key.id(),
-            public_key: public_key.into(),
+            hmac_key_id: sealer.hmac_key().id(),
+            public_key: sealer.public_key().to_pem().map_err(io::Error::other)?,
             stream: id,
         };
         stream.append(&Entry::housekeeping(OPENED, &stream.id, &timestamp(now), opening), None::<&()>)?;
@@ -112,15 +113,14 @@ impl Stream {
         let detail = detail.map(serde_json::to_vec).transpose()?;
         let tail = &mut *lock(&self.tail);
         let before = tail.batch.spans.len();
-        tail.chain.extend(&mut tail.batch.spans, entry)?;
+        tail.chain.extend(self.sealer.hmac_key(), &mut tail.batch.spans, entry)?;
         tail.bytes += (tail.batch.spans.len() - before) as u64;
         if let Some(detail) = detail {
             tail.bytes += detail.len() as u64;
             tail.batch.details.extend_from_slice(&detail);
             tail.batch.details.push(b'\n');
         }
-        tail.records += 1;
-        Ok(tail.records)
+        Ok(tail.chain.tree.size())
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -142,7 +142,7 @@ impl Stream {
         let records = {
             let mut tail = lock(&self.tail);
             mem::swap(&mut tail.batch, &mut output.batch);
-            tail.records
+            tail.chain.tree.size()
         };
         let result = self.healthy().and_then(|()| (&self.spans).write_all(&output.batch.spans));
         if result.is_ok() && !output.batch.details.is_empty() {
@@ -172,18 +172,16 @@ impl Stream {
     }
 
     /// Ends the stream with its closing record. Nothing may be appended afterwards.
-    pub(crate) fn close(&self) -> io::Result<()> {
-        let closing = Closing { records: lock(&self.tail).records, torn_bytes: None };
+    pub(crate) fn close(&self) -> io::Result<Option<Note>> {
+        let closing = Closing { records: lock(&self.tail).chain.tree.size(), torn_bytes: None };
         self.append(
             &Entry::housekeeping(CLOSED, &self.id, &timestamp(Timestamp::now()), closing),
             None::<&()>,
         )?;
-        self.write()?;
-        self.layout.sync_names(&self.id).inspect_err(|error| self.fail(error))?;
-        self.sync()?;
+        let head = self.sign_head();
         self.closed.store(true, Ordering::Release);
         self.raise(Demand::Now);
-        fs::remove_file(self.layout.marker(&self.id))
+        head.and_then(|head| fs::remove_file(self.layout.marker(&self.id)).map(|()| head))
     }
 
     fn write_details(&self, output: &mut Output) -> io::Result<()> {
@@ -219,6 +217,34 @@ impl Stream {
         Ok(())
     }
 
+    /// Signs and keeps a tree head, if there are new records. They are synced first: a head must never
+    /// cover a line that a power cut could take.
+    pub(crate) fn sign_head(&self) -> io::Result<Option<Note>> {
+        let mut signed = lock(&self.signed);
+        let tree = lock(&self.tail).chain.tree.clone();
+        if tree.size() == *signed {
+            return Ok(None);
+        }
+        self.write_through(tree.size())?;
+        self.healthy()?;
+        if *signed == 0 {
+            self.layout.sync_names(&self.id).inspect_err(|error| self.fail(error))?;
+        }
+        // One thread syncs while the stream is open: a failure is reported only to the first to ask.
+        while self.synced.load(Ordering::Acquire) < tree.size() {
+            self.healthy()?;
+            self.raise(Demand::Now);
+            thread::sleep(Duration::from_micros(200));
+        }
+        let note =
+            TreeHead { stream: self.id.clone(), size: tree.size(), root: tree.root() }.sign(&self.sealer);
+        self.layout.keep(&note)?;
+        if mem::replace(&mut *signed, tree.size()) == 0 {
+            replace(&self.layout.newest(), |file| file.write_all(self.id.as_bytes()))?;
+        }
+        Ok(Some(note))
+    }
+
     fn raise(&self, level: Demand) {
         let mut demand = lock(&self.demand);
         if *demand < level {
@@ -240,9 +266,16 @@ impl Stream {
     }
 }
 
+/// By its name.
+pub fn began_at(stream: &str) -> Option<Timestamp> {
+    let time = jiff::civil::DateTime::strptime("%Y%m%dT%H%M%S", stream.get(..15)?).ok()?;
+    jiff::tz::TimeZone::UTC.to_timestamp(time).ok()
+}
+
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// How long a written record waits for its sync when nobody asks for one.
 const SYNC_DELAY: Duration = Duration::from_millis(50);
+const NAME_TIME: &str = "%Y%m%dT%H%M%S%6fZ";

@@ -6,15 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use veda_handoff::HmacKey;
+use veda_handoff::Sealer;
 
 use crate::stream::{Stream, lock};
-use crate::{Entry, Layout};
+use crate::{Entry, Layout, Note};
 
 pub struct Ledger {
     layout: Layout,
-    key: HmacKey,
-    public_key: String,
     current: Mutex<Current>,
     write_is_scheduled: Arc<AtomicBool>,
 }
@@ -22,17 +20,39 @@ pub struct Ledger {
 struct Current {
     /// Absent once the ledger is closed.
     stream: Option<Arc<Stream>>,
+    sealer: Arc<Sealer>,
     opened: Instant,
     history: Vec<String>,
+    /// Those that take no more records, and have yet to be closed.
+    ended: Vec<Arc<Stream>>,
 }
 
 impl Ledger {
-    /// Starts a new stream. `public_key` (PEM) checks the envelopes that will be recorded in it.
-    pub fn open(layout: Layout, key: HmacKey, public_key: String) -> io::Result<Self> {
-        let stream = Stream::open(&layout, &key, &public_key)?;
+    /// Starts a new stream.
+    pub fn open(layout: Layout, sealer: Arc<Sealer>) -> io::Result<Self> {
+        let stream = Stream::open(&layout, &sealer)?;
+        let history = vec![stream.id.clone()];
         let current =
-            Current { history: vec![stream.id.clone()], stream: Some(stream), opened: Instant::now() };
-        Ok(Self { layout, key, public_key, current: Mutex::new(current), write_is_scheduled: Arc::default() })
+            Current { history, stream: Some(stream), sealer, opened: Instant::now(), ended: Vec::new() };
+        Ok(Self { layout, current: Mutex::new(current), write_is_scheduled: Arc::default() })
+    }
+
+    /// Goes on in a new stream, under new keys.
+    pub fn rotate(&self, sealer: Arc<Sealer>) -> io::Result<()> {
+        let mut current = lock(&self.current);
+        current.sealer = sealer;
+        self.roll(&mut current)
+    }
+
+    /// Closes the streams that have rolled, and signs a head over what is new. Call it every second
+    /// or so, off any call's path. What cannot be closed is left to recovery.
+    pub fn sign_heads(&self) -> Vec<Note> {
+        let (ended, open) = {
+            let mut current = lock(&self.current);
+            (std::mem::take(&mut current.ended), current.stream.clone())
+        };
+        let heads = ended.iter().map(|stream| stream.close()).chain(open.map(|stream| stream.sign_head()));
+        heads.filter_map(|head| head.ok().flatten()).collect()
     }
 
     /// Chains a record in memory. It survives nothing until its ticket is committed.
@@ -76,25 +96,34 @@ impl Ledger {
         lock(&self.current).history.clone()
     }
 
-    /// Syncs everything, under a closing record.
-    pub fn close(&self) -> io::Result<()> {
-        lock(&self.current).stream.take().map_or(Ok(()), |stream| stream.close())
+    /// Syncs everything, under a closing record. Returns the last tree heads.
+    pub fn close(&self) -> io::Result<Vec<Note>> {
+        let last = lock(&self.current).stream.take();
+        let mut heads = self.sign_heads();
+        heads.extend(last.map(|stream| stream.close()).transpose()?.flatten());
+        Ok(heads)
     }
 
     fn usable_stream(&self, current: &mut Current) -> io::Result<Arc<Stream>> {
-        let stream = current.stream.as_mut().ok_or_else(|| io::Error::other("the ledger is closed"))?;
-        let age = current.opened.elapsed();
+        let closed = || io::Error::other("the ledger is closed");
+        let (stream, age) = (current.stream.as_ref().ok_or_else(closed)?, current.opened.elapsed());
         if stream.has_failed() && age < RETRY_AFTER {
             stream.write()?;
         }
         if stream.has_failed() || stream.bytes() >= MAX_STREAM_BYTES || age >= MAX_STREAM_AGE {
-            current.opened = Instant::now();
-            let next = Stream::open(&self.layout, &self.key, &self.public_key)?;
-            current.history.push(next.id.clone());
-            // A stream that cannot be closed is left to recovery.
-            let _ = std::mem::replace(stream, next).close();
+            self.roll(current)?;
         }
-        Ok(Arc::clone(stream))
+        current.stream.clone().ok_or_else(closed)
+    }
+
+    fn roll(&self, current: &mut Current) -> io::Result<()> {
+        let Some(stream) = &mut current.stream else { return Ok(()) };
+        current.opened = Instant::now();
+        let next = Stream::open(&self.layout, &current.sealer)?;
+        current.history.push(next.id.clone());
+        let _ = stream.write();
+        current.ended.push(std::mem::replace(stream, next));
+        Ok(())
     }
 }
 
@@ -126,12 +155,19 @@ impl Ticket {
         if let Durability::Synced = durability {
             self.stream.sync_through(self.record).await?;
         }
-        Ok(Receipt(()))
+        Ok(Receipt(self))
     }
 }
 
 /// Proof that a record was committed. Only this crate can make one.
-pub struct Receipt(());
+pub struct Receipt(Ticket);
+
+impl Receipt {
+    /// The record's stream, and its number there, counted from 1.
+    pub fn place(&self) -> (&str, u64) {
+        (&self.0.stream.id, self.0.record)
+    }
+}
 
 const MAX_STREAM_BYTES: u64 = 256 << 20;
 const MAX_STREAM_AGE: Duration = Duration::from_secs(24 * 60 * 60);

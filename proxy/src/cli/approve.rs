@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{Format, Places};
 use crate::environment::{operator_name, usage};
 use crate::gateway::{Gateway, Threads};
-use crate::records::{Act, event};
+use crate::records::event;
 use crate::review::{CallDetail, Review, Subject, rule_for};
 use crate::store::{OPEN_FOR, ToolChange, now};
 use crate::terminal::{inert, inert_lines, say_json};
@@ -131,13 +131,7 @@ fn answer(gateway: &Gateway, call: &CallDetail, is_approved: bool) -> Result<()>
 }
 
 fn record(gateway: &Gateway, event: &str, subject: &str) -> std::io::Result<()> {
-    let operator = operator_name();
-    gateway.note(
-        event,
-        &operator,
-        &gateway.process,
-        Act { by: Some(&operator), subject: Some(subject), ..Act::default() },
-    )
+    gateway.act(event, &operator_name(), subject)
 }
 
 fn lasting_rule(call: &CallDetail) -> Result<String> {

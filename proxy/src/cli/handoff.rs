@@ -10,7 +10,7 @@ use veda_handoff::{Code, Fault, Presented, PublicKey, Sealer};
 
 use super::{Format, Places, exit};
 use crate::environment::{Environment, usage};
-use crate::keys::Keys;
+
 use crate::pipeline::{admission_faults, signer};
 use crate::store::Store;
 use crate::terminal::say_json;
@@ -52,7 +52,7 @@ pub(super) enum Handoff {
 impl Handoff {
     pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
         let (environment, home) = (Environment::read()?, places.home()?);
-        let keys = Keys::open(&home, &environment)?;
+        let sealer = crate::keys::read_sealer(&home, &environment)?;
         match self {
             Self::Seal { file, key, header, .. } => {
                 let mut envelope = Presented::parse(&read_input(file.as_deref(), MAX_ENVELOPE_BYTES)?)?;
@@ -65,8 +65,8 @@ impl Handoff {
                         veda_certs::signing_seed(&pem(&key)?).map_err(|error| usage!("--key: {error}"))
                     })
                     .transpose()?;
-                let own = seed.map(|seed| Sealer::new(&seed, keys.sealer.hmac_key().clone())).transpose()?;
-                envelope.seal(own.as_ref().unwrap_or(&keys.sealer));
+                let own = seed.map(|seed| Sealer::new(&seed, sealer.hmac_key().clone())).transpose()?;
+                envelope.seal(own.as_ref().unwrap_or(&sealer));
                 let text = envelope.into_value().to_string();
                 say!("{}", if header { BASE64_URL_SAFE_NO_PAD.encode(text) } else { text })?;
                 exit(true)
@@ -80,14 +80,14 @@ impl Handoff {
                                 places
                                     .location()?
                                     .load()
-                                    .map(|config| signer(&envelope, &config, &keys).clone())
+                                    .map(|config| signer(&envelope, &config, &sealer).clone())
                             },
                             Ok,
                         )?;
                         let mut faults = admission_faults(
                             &envelope,
                             &key,
-                            &keys,
+                            &sealer,
                             &environment,
                             at.unwrap_or_else(Timestamp::now),
                         );

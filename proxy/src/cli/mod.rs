@@ -18,6 +18,7 @@ mod run;
 mod serve;
 mod show;
 mod status;
+mod support;
 mod undo;
 mod verify;
 mod workflow;
@@ -83,6 +84,7 @@ enum Command {
     License(license::License),
     Status(status::Status),
     Doctor(doctor::Doctor),
+    Support(support::Support),
 }
 
 pub fn main() -> ExitCode {
@@ -112,6 +114,7 @@ pub fn main() -> ExitCode {
         Command::Workflow(command) => command.run(&places),
         Command::License(command) => command.run(),
         Command::Status(command) => command.run(&places),
+        Command::Support(command) => command.run(&places),
         Command::Doctor(command) => command.run(),
     };
     result.unwrap_or_else(|error| {

@@ -73,8 +73,8 @@ impl Show {
             ("reason", call.reason.clone()),
             (
                 "risk",
-                (call.risk.score > 0).then(|| {
-                    format!("{} ({}): {}", call.risk.score, call.risk.level, call.risk.reasons.join("; "))
+                (record.risk > 0).then(|| {
+                    format!("{} ({}): {}", record.risk, call.risk_level, call.risk_reasons.join("; "))
                 }),
             ),
             ("flagged", call.flagged.as_ref().map(|sign| format!("its result holds {sign}"))),

@@ -25,7 +25,7 @@ impl Status {
         let (environment, home, location) = (Environment::read()?, places.home()?, places.location()?);
         let (store, config) = (Store::open(&home)?, location.load()?);
         let (public_key, authority) = (
-            Keys::open(&home, &environment)?.sealer.public_key().to_pem()?,
+            Keys::open(&home, &environment)?.sealer.load().public_key().to_pem()?,
             Interception::open(&home)?.certificate,
         );
         if self.manifest {
@@ -43,11 +43,7 @@ impl Status {
         }
         let (halts, processes, streams) = (store.halts()?, store.live_processes()?, home.ledger().streams()?);
         let changed_tools: Vec<_> = store.tool_changes()?.iter().map(|change| change.name()).collect();
-        let bytes: u64 = streams
-            .iter()
-            .filter_map(|stream| home.ledger().spans(stream).metadata().ok())
-            .map(|found| found.len())
-            .sum();
+        let bytes: u64 = streams.iter().map(|stream| home.ledger().footprint(stream).0).sum();
         let mode = if environment.is_production { "production" } else { "development" };
         if self.format.json {
             say_json(&json!({

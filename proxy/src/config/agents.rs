@@ -179,7 +179,7 @@ impl Agent {
         (self.networks.is_empty()
             || self.networks.iter().any(|network| network.contains(&peer.to_canonical())))
             && (self.web_origins.is_empty()
-                || self.web_origins.iter().any(|known| Some(known.as_str()) == web_origin))
+                || web_origin.is_none_or(|origin| self.web_origins.iter().any(|known| known == origin)))
     }
 }
 

@@ -28,6 +28,7 @@ pub(crate) use self::diagnostic::Mistakes;
 pub(crate) use self::recipes::Recipes;
 pub(crate) use self::reload::Reloader;
 pub(crate) use self::secret::Secret;
+use crate::custody::{Custody, LedgerSection};
 use crate::effects::retention::{CheckpointsSection, Retention};
 use crate::environment::usage;
 use crate::jwt::IssuerSection;
@@ -44,6 +45,7 @@ pub(crate) struct Config {
     pub(crate) upstream: Upstream,
     pub(crate) credentials: Credentials,
     pub(crate) retention: Retention,
+    pub(crate) custody: Custody,
     pub(crate) channels: Vec<Channel>,
     /// How long a held call waits for an answer before its agent is told.
     pub(crate) approval_wait: std::time::Duration,
@@ -81,6 +83,7 @@ struct File {
     upstream: UpstreamSection,
     credential: BTreeMap<Text, CredentialSection>,
     checkpoints: CheckpointsSection,
+    ledger: LedgerSection,
 }
 
 /// Where the configuration is, or would be.
@@ -120,6 +123,13 @@ impl Location {
 
     pub(crate) fn describe(&self) -> String {
         if self.path.exists() { self.path.display().to_string() } else { "the starter policy".into() }
+    }
+
+    /// As near as a file can say who changed it.
+    pub(crate) fn owner(&self) -> String {
+        fs::metadata(&self.path).map_or("veda".into(), |found| {
+            format!("file-owner:uid-{}", std::os::unix::fs::MetadataExt::uid(&found))
+        })
     }
 
     pub(crate) fn load(&self) -> Result<Config> {
@@ -185,6 +195,7 @@ impl Config {
             agents = Agents::load(&file.agent, &file.issuer, &mut inputs),
             upstream = Upstream::configure(&file.upstream, &mut inputs),
             credentials = Credentials::load(&file.credential, &mut inputs),
+            custody = Custody::configure(&file.ledger),
             retention = Retention::configure(&file.checkpoints),
             channels = file.notify.iter().map(|section| Channel::load(section, &mut inputs)).collect::<Result<_, _>>(),
             approval_wait = file.approval_wait.as_ref().map_or(Ok(APPROVAL_WAIT), duration),

@@ -59,7 +59,8 @@ pub(crate) fn run() -> Result<Story> {
         .map(|call| review.call(call.call.parse()?))
         .collect::<Result<Vec<_>>>()?;
     let streams =
-        review::verify::ledger(&home, Keys::open(&home, &Environment::default())?.sealer.hmac_key())?;
+        review::verify::ledger(&home.ledger(), Keys::keyring(&home, &Environment::default())?, Vec::new())?
+            .streams;
     let chain_valid = streams.iter().all(|stream| stream.state == StreamState::Closed);
     let results: Vec<_> =
         calls.iter().map(|call| call.record.verdict.as_deref().unwrap_or(&call.record.decision)).collect();

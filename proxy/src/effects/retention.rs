@@ -1,7 +1,7 @@
 //! `[checkpoints]`: how much is kept, and for how long.
 
 use std::collections::HashSet;
-use std::fs;
+
 use std::time::Duration;
 
 use anyhow::Result;
@@ -23,7 +23,7 @@ pub(crate) struct CheckpointsSection {
 
 pub(crate) struct Retention {
     pub(crate) quota: Quota,
-    keep: Duration,
+    pub(crate) keep: Duration,
 }
 
 impl Retention {
@@ -69,18 +69,8 @@ fn collect(gateway: &Gateway) -> Result<()> {
 
 /// The same, at most once an hour across all processes.
 pub(crate) fn collect_if_due(gateway: &Gateway) -> Result<()> {
-    let (folder, period) = (
-        gateway.home.join("checkpoints"),
-        gateway.config.load().retention.keep.min(Duration::from_secs(3600)),
-    );
-    let stamp = folder.join("collected");
-    let is_due = folder.is_dir()
-        && fs::metadata(&stamp)
-            .and_then(|found| found.modified())
-            .map_or(true, |last| last.elapsed().is_ok_and(|since| since >= period));
-    if is_due {
-        crate::home::replace_file(&stamp, b"")?;
-        collect(gateway)?;
-    }
-    Ok(())
+    let period = gateway.config.load().retention.keep.min(Duration::from_secs(3600));
+    let is_due =
+        gateway.home.join("checkpoints").is_dir() && gateway.home.is_due("checkpoints/collected", period);
+    if is_due { collect(gateway) } else { Ok(()) }
 }

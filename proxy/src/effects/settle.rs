@@ -117,7 +117,9 @@ fn settle_files(gateway: &Gateway, mut job: Job, outcome: Option<Outcome>) -> Re
 
 /// Replaces secrets and very long texts by keyed digests, which compare as the originals do.
 pub(crate) fn masker(gateway: &Gateway) -> impl Fn(&str, &mut Value) {
-    |key, value| redact::mask(key, value, &|text| gateway.keys.digest(text.as_bytes()))
+    let config = gateway.config.load_full();
+    let is_confidential = move |text: &str| config.detectors.is_confidential(text.as_bytes());
+    move |key, value| redact::mask(key, value, &is_confidential, &|text| gateway.keys.digest(text.as_bytes()))
 }
 
 pub(super) fn masked(gateway: &Gateway, mut evidence: Evidence) -> Evidence {
@@ -145,6 +147,7 @@ pub(super) fn record_verdict(gateway: &Gateway, job: &Job, evidence: Evidence) -
     };
     let detail = Detail { evidence: Some(evidence), time: Some(time.clone()), ..Detail::of(job.call) };
     gateway.ledger.append(&entry, Some(&detail))?.write()?;
+    gateway.metrics.count_verdict(ruling.verdict().as_str());
     if job.is_step {
         gateway.store.judge_step(job.call, ruling.verdict().as_str())?;
     }

@@ -56,6 +56,22 @@ impl Handler for Admin {
         let mut response = match request.uri().path() {
             "/health" => problem::json_response(StatusCode::OK, &json!({ "status": "ok" })),
             "/ready" => self.readiness(),
+            "/metrics" => {
+                let is_halted = self.0.watch.view().is_ok_and(|view| view.is_any_halted());
+                let gauges = [
+                    (
+                        "ready",
+                        "Whether a call could be judged and recorded now",
+                        self.readiness().status().is_success().into(),
+                    ),
+                    ("halted", "Whether the kill switch is on for any agent", is_halted.into()),
+                ];
+                problem::with_body(
+                    StatusCode::OK,
+                    "application/openmetrics-text; version=1.0.0; charset=utf-8",
+                    self.0.metrics.render(&gauges),
+                )
+            }
             _ if origin != allowed => {
                 problem::respond(None, &Code::OriginDenied.because("this origin is not VEDA_API_CORS_ORIGIN"))
             }

@@ -175,11 +175,12 @@ async fn describe(
     Ok(())
 }
 
-/// `Veda-Task` and `Veda-Handoff`.
+/// `Veda-Task`, `Veda-Handoff` and `traceparent`.
 pub(crate) fn read_declarations(intake: &mut Intake, headers: &http::HeaderMap) -> Result<(), Refusal> {
     for (name, value) in headers {
         match name.as_str() {
             "veda-task" => intake.name_task(std::str::from_utf8(value.as_bytes()).ok())?,
+            "traceparent" => intake.join_trace(value.as_bytes()),
             "veda-handoff" => intake.present(value.as_bytes())?,
             _ => {}
         }

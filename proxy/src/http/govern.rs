@@ -14,6 +14,7 @@ pub(super) async fn oversee(response: &mut Response<Answer>, oversight: Oversigh
     let Oversight { scrubber, usage, governor } = oversight;
     if let Some(scrubber) = &scrubber {
         scrubber.scrub_headers(response.headers_mut());
+        response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
     }
     if http_body::Body::is_end_stream(response.body()) {
         return Ok(());
@@ -36,7 +37,11 @@ pub(super) async fn oversee(response: &mut Response<Answer>, oversight: Oversigh
             response.headers_mut().remove(header::CONTENT_LENGTH);
         }
         if !is_encoded(response.headers()) {
-            response.body_mut().add_filter(Box::new(EachLine { governor, line: BytesMut::new() }));
+            response.body_mut().add_filter(Box::new(EachEvent {
+                governor,
+                is_lines: kind.ends_with("ndjson"),
+                held: BytesMut::new(),
+            }));
         }
     } else if governor.may_change() {
         let body = Box::pin(whole(response)).await?;
@@ -44,7 +49,7 @@ pub(super) async fn oversee(response: &mut Response<Answer>, oversight: Oversigh
         let is_json = serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok();
         let edited = Box::pin(governor.review(&text, is_json)).await?;
         replace(response, edited.map_or(body.clone(), Bytes::from));
-    } else if kind.is_empty() || kind.starts_with("text/") || kind.contains("json") || kind.contains("xml") {
+    } else if kind.contains("xml") || !BINARY.iter().any(|binary| kind.contains(binary)) {
         let encoding = response.headers().get(header::CONTENT_ENCODING).cloned();
         let encoding = encoding.map(|encoding| HeaderMap::from_iter([(header::CONTENT_ENCODING, encoding)]));
         response.body_mut().add_filter(Box::new(Glance {
@@ -81,34 +86,66 @@ impl Filter for Glance {
     }
 }
 
-/// Governs a stream of events a line at a time. A line that a rule refuses is replaced by the refusal.
-struct EachLine {
+/// Governs a stream an event, or a line, at a time. One that a rule refuses is replaced by the refusal.
+struct EachEvent {
     governor: Governor,
-    line: BytesMut,
+    is_lines: bool,
+    /// What is not yet whole; or, where nothing may change, the end of what has passed.
+    held: BytesMut,
 }
 
-impl Filter for EachLine {
+impl EachEvent {
+    fn govern(&self, event: &str) -> String {
+        let is_data = |line: &&str| self.is_lines || line.starts_with("data:");
+        let (data, others): (Vec<_>, Vec<_>) =
+            event.split(['\r', '\n']).filter(|line| !line.is_empty()).partition(is_data);
+        let text = data
+            .iter()
+            .map(|line| line.strip_prefix("data:").unwrap_or(line).trim())
+            .collect::<Vec<_>>()
+            .join("\n");
+        let edited = self.governor.review_now(&text, decode::could_be_json(text.as_bytes()));
+        match edited
+            .unwrap_or_else(|refusal| Some(serde_json::json!({ "error": refusal.to_string() }).to_string()))
+        {
+            Some(edited) if self.is_lines => edited.replace('\n', " ") + "\n",
+            Some(edited) => {
+                let data = edited.lines().map(|line| format!("data: {line}\n"));
+                others.iter().map(|line| format!("{line}\n")).chain(data).chain(["\n".into()]).collect()
+            }
+            None => event.to_owned(),
+        }
+    }
+}
+
+impl Filter for EachEvent {
     fn pass(&mut self, piece: Bytes, is_last: bool) -> Bytes {
+        let mut searched = self.held.len().saturating_sub(3);
+        self.held.extend_from_slice(&piece);
         if !self.governor.may_change() {
-            self.governor.watch(&piece);
+            let kept = if self.governor.watch(&self.held).is_some() { 0 } else { 512 };
+            drop(self.held.split_to(self.held.len().saturating_sub(kept)));
             return piece;
         }
-        self.line.extend_from_slice(&piece);
-        let unfinished =
-            memchr::memrchr2(b'\n', b'\r', &piece).map_or(self.line.len(), |end| piece.len() - end - 1);
-        let unfinished = if is_last || unfinished > MAX_INSPECTED_BYTES { 0 } else { unfinished };
-        let lines = self.line.split_to(self.line.len() - unfinished);
-        let govern = |line: &str| {
-            let text = line.strip_prefix("data:").unwrap_or(line).trim();
-            let edited = self.governor.review_now(text, decode::could_be_json(text.as_bytes()));
-            match edited.unwrap_or_else(|refusal| {
-                Some(serde_json::json!({ "error": refusal.to_string() }).to_string())
-            }) {
-                Some(edited) => line.replacen(text, &edited.replace('\n', " "), 1),
-                None => line.to_owned(),
-            }
-        };
-        String::from_utf8_lossy(&lines).split_inclusive(['\n', '\r']).map(govern).collect::<String>().into()
+        let endings: &[&[u8]] = if self.is_lines { &[b"\n"] } else { &[b"\n\n", b"\r\n\r\n", b"\r\r"] };
+        let mut governed = String::new();
+        while !self.held.is_empty() {
+            let ends_at = |at: usize| {
+                Some(
+                    at + endings
+                        .iter()
+                        .find(|ending| self.held.get(at..).is_some_and(|rest| rest.starts_with(ending)))?
+                        .len(),
+                )
+            };
+            let all = (is_last || self.held.len() > MAX_INSPECTED_BYTES).then_some(self.held.len());
+            let Some(end) = (std::mem::take(&mut searched)..self.held.len()).find_map(ends_at).or(all) else {
+                break;
+            };
+            let event = self.held.split_to(end);
+            governed += &self.govern(&String::from_utf8_lossy(&event));
+        }
+        governed.into()
     }
 
     fn keeps_length(&self) -> bool {
@@ -139,4 +176,6 @@ fn unreadable(refusal: Refusal) -> Refusal {
     Code::UpstreamFailed.because(refusal.detail).after_sending()
 }
 
+const BINARY: [&str; 11] =
+    ["image/", "audio/", "video/", "font/", "octet-stream", "zip", "-tar", "grpc", "x-git", "pdf", "wasm"];
 const MAX_GLANCED_BYTES: usize = 256 << 10;

@@ -122,8 +122,9 @@ pub(crate) fn strip_hop(headers: &mut HeaderMap, is_upgrade: bool) {
 pub(crate) fn is_credential(name: &HeaderName) -> bool {
     let name = name.as_str();
     matches!(name, "authorization" | "cookie" | "apikey" | "api-key")
-        || name.ends_with("-api-key")
-        || name.ends_with("-token")
+        || ["-api-key", "-token", "-subscription-key", "-authorization"]
+            .iter()
+            .any(|ending| name.ends_with(ending))
 }
 
 /// The comma-separated words of a header, in lower case.

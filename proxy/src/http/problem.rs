@@ -153,6 +153,8 @@ fn document(call: Option<Uuid>, refusal: &Refusal) -> Value {
         "status": refusal.code.status().as_u16(),
         "code": refusal.code.as_str(),
         "detail": refusal.detail,
+        // All that some SDKs show.
+        "message": refusal.to_string(),
 
         "rule": refusal.rule,
         "call": call,

@@ -35,7 +35,8 @@ impl Handler for Proxy {
             return Box::pin(own_server::relay(server, request)).await;
         }
         let credential = request.headers_mut().remove(header::PROXY_AUTHORIZATION);
-        match self.identity.identify(self.admits, credential.as_ref(), peer, request.headers()).await {
+        let headers = (request.method() != Method::CONNECT).then(|| request.headers());
+        match self.identity.identify(self.admits, credential.as_ref(), peer, headers).await {
             Ok(caller) if request.method() == Method::CONNECT => {
                 Box::pin(connect::open(self, caller, credential, request, peer)).await
             }
@@ -82,7 +83,10 @@ impl Handler for Inside {
     async fn handle(self: Arc<Self>, request: Request, peer: IpAddr) -> Response {
         let (identity, destination) =
             (&self.proxy.identity, Destination::Tunnel(self.scheme, &self.endpoint));
-        match identity.identify(self.proxy.admits, self.credential.as_ref(), peer, request.headers()).await {
+        match identity
+            .identify(self.proxy.admits, self.credential.as_ref(), peer, Some(request.headers()))
+            .await
+        {
             Ok(caller) => exchange::run(self.gateway(), caller, destination, request).await,
             Err(refusal) => {
                 Box::pin(problem::turn_away(self.gateway(), identity.stranger(), request, refusal)).await

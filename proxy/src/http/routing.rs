@@ -8,7 +8,7 @@ use http::header;
 use serde_json::Value;
 use veda_policies::group::{Group, Member};
 use veda_policies::model::Asking;
-use veda_policies::{Denial, Effect, Http};
+use veda_policies::{Denial, Effect, Grant, Http};
 use veda_verifiers::raw;
 
 use super::exchange::{Destination, Exchange};
@@ -21,11 +21,15 @@ use crate::refusal::Code;
 use crate::store::now;
 use crate::watch::UNHEALTHY;
 
-/// A call that a rule denies is not routed round it, nor is one that an envelope binds to its host.
+/// A call that a rule denies or holds is not routed round it, nor is one that an envelope binds to its host.
 pub(super) fn group_of<'a>(config: &'a Config, intake: &Intake) -> Option<&'a Group> {
     let is_routable = intake.raw_args.is_some() && intake.objection.is_none() && intake.envelope.is_none();
     let group = is_routable.then(|| config.policy.group(&intake.call)).flatten()?;
-    matches!(config.policy.decide(&intake.call), Ok(_) | Err(Denial::NoMatchingRule)).then_some(group)
+    matches!(
+        config.policy.decide(&intake.call),
+        Ok(Grant { held_by: None, .. }) | Err(Denial::NoMatchingRule)
+    )
+    .then_some(group)
 }
 
 pub(super) async fn route(gateway: &Arc<Gateway>, mut asked: Box<Exchange>, group: &Group) -> Response {
@@ -50,6 +54,7 @@ pub(super) async fn route(gateway: &Arc<Gateway>, mut asked: Box<Exchange>, grou
         let attempt = Intake {
             task: intake.task.clone(),
             steps: intake.steps.clone(),
+            trace: intake.trace.clone(),
             ..Intake::new(intake.caller.clone())
         };
         let attempt =
@@ -57,9 +62,9 @@ pub(super) async fn route(gateway: &Arc<Gateway>, mut asked: Box<Exchange>, grou
         let is_read = policy.effect(&attempt.intake.call) == Effect::Read;
         let (response, may_be_seen) = attempt.carry(gateway).await;
         let is_down = match response.headers().get(VEDA_CODE) {
-            Some(code) => {
-                [Code::UpstreamFailed, Code::UpstreamTimeout].iter().any(|down| code == down.as_str())
-            }
+            Some(code) => [Code::UpstreamFailed, Code::UpstreamTimeout, Code::LoopDetected]
+                .iter()
+                .any(|down| code == down.as_str()),
             None => {
                 response.status().is_server_error()
                     || response.status() == http::StatusCode::TOO_MANY_REQUESTS

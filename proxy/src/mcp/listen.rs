@@ -131,7 +131,9 @@ impl Handler for Wrapper {
         let (headers, identity) = (request.headers(), &self.identity);
         let admitted = match self.check_browser(&request) {
             Ok(()) => {
-                identity.identify(self.admits, headers.get(header::PROXY_AUTHORIZATION), peer, headers).await
+                identity
+                    .identify(self.admits, headers.get(header::PROXY_AUTHORIZATION), peer, Some(headers))
+                    .await
             }
             Err(refusal) => Err(refusal),
         };

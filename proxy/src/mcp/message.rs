@@ -190,6 +190,9 @@ impl Message {
         if let Some(task) = self.meta("veda/task") {
             intake.name_task(task.as_str())?;
         }
+        self.meta("traceparent")
+            .and_then(Value::as_str)
+            .inspect(|parent| intake.join_trace(parent.as_bytes()));
         match self.meta("veda/handoff") {
             Some(Value::String(encoded)) => intake.present(encoded.as_bytes())?,
             Some(envelope) => intake.envelope = Some(Presented::from_value(envelope.clone())),

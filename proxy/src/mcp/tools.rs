@@ -97,8 +97,8 @@ impl Server {
             intake.call.http.clone_from(&self.http);
             intake.call.mcp =
                 Some(Mcp { server: self.name.clone(), kind: McpKind::Session, name: String::new() });
-            let grant = gateway.config.load().policy.decide(&intake.call);
-            Governor::new(gateway, caller, None, grant.map(|grant| grant.results).unwrap_or_default())
+            intake.caller.config = gateway.config.load_full();
+            Governor::by_rules(gateway, &intake)
         })
     }
 

@@ -15,19 +15,27 @@ pub(super) struct Admitted {
     _sealed: (),
 }
 
-pub(super) async fn admit(case: &mut Case, mut decided: Decided) -> Result<Admitted, Refusal> {
-    let (gateway, config) = (Arc::clone(&case.gateway), Arc::clone(&case.intake.caller.config));
+pub(super) struct Queued(Decided);
+
+/// The long waits. A client that hangs up during them has withdrawn its call.
+pub(super) async fn queue(case: &mut Case, decided: Decided) -> Result<Queued, Refusal> {
     if !case.steps.is_empty() {
         Box::pin(steps::check(case)).await.or_else(|refusal| case.object(refusal))?;
     }
+    if let Some(profile) = case.intake.caller.config.profile.filter(|_| !case.intake.call.is_session()) {
+        case.slot = Some(Box::pin(slots::take(case, profile.capacity())).await?);
+    }
+    Ok(Queued(decided))
+}
+
+pub(super) async fn admit(case: &mut Case, Queued(mut decided): Queued) -> Result<Admitted, Refusal> {
+    let (gateway, config) = (Arc::clone(&case.gateway), Arc::clone(&case.intake.caller.config));
     let taken = match config.policy.limits(&case.intake.call, case.effect) {
         Ok(limits) => gateway.rates.take(&gateway.store, &limits, &case.intake.call).await,
         Err(denial) => Err(denial.into()),
     };
     taken.or_else(|refusal| case.object(refusal))?;
-    if let Some(profile) = config.profile.filter(|_| !case.intake.call.is_session()) {
-        case.slot = Some(Box::pin(slots::take(case, profile.capacity())).await?);
-    }
+
     if !decided.charges.is_empty() {
         Box::pin(super::budget::reserve(case, std::mem::take(&mut decided.charges))).await?;
     }

@@ -49,7 +49,7 @@ pub(super) fn govern_envelope(case: &mut Case) -> Result<(), Refusal> {
     let governed = govern(&case.gateway, &case.intake.caller, Some(case.id), slices, audience)?;
     if !governed.dropped.is_empty() {
         envelope.set_data("memory", governed.slices.into());
-        envelope.seal(&case.gateway.keys.sealer);
+        envelope.seal(&case.gateway.keys.sealer.load());
         case.edits.envelope = Some(envelope.clone().into_value().to_string());
     }
     Ok(())

@@ -135,6 +135,7 @@ pub(crate) struct Completion {
     /// The verdict, where the rule says that the agent gets it.
     pub(crate) ruling: Option<Ruling>,
     pub(crate) governor: Option<Governor>,
+    trace: Option<String>,
     repeat: Option<Repeat>,
     /// The effect of a call that is a workflow's step.
     step: Option<Effect>,
@@ -155,6 +156,7 @@ impl Completion {
             status: None,
             ruling: None,
             governor: None,
+            trace: case.intake.trace.clone(),
             repeat: case.repeat,
             step: (!case.steps.is_empty()).then_some(case.effect),
             failure: None,
@@ -208,11 +210,14 @@ impl Completion {
         self.step.inspect(|effect| self.end_step(*effect));
         let body = self.meter.as_ref().map(|meter| lock(&meter.0).clone());
         let code = self.failure.as_ref().map(|failure| failure.code);
+        let took = self.started.elapsed();
+        self.gateway.metrics.count_outcome(self.outcome.into(), took);
         let metadata = Completed {
+            trace: self.trace.take(),
             body_bytes: body.as_ref().map(|(bytes, _)| *bytes),
             body_digest: body.map(|(_, mac)| const_hex::encode(mac.finalize().into_bytes())),
             code: code.map(Code::as_str),
-            micros: self.started.elapsed().as_micros().try_into().unwrap_or_default(),
+            micros: took.as_micros().try_into().unwrap_or_default(),
             outcome: self.outcome,
             status: self.status,
         };

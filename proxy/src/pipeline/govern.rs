@@ -29,6 +29,12 @@ impl Governor {
         Self { gateway: Arc::clone(gateway), agent, run, call, results }
     }
 
+    /// For a result that the pipeline does not bring back itself.
+    pub(crate) fn by_rules(gateway: &Arc<Gateway>, intake: &super::Intake) -> Self {
+        let grant = intake.caller.config.policy.decide(&intake.call);
+        Self::new(gateway, &intake.caller, None, grant.map(|grant| grant.results).unwrap_or_default())
+    }
+
     pub(crate) fn may_change(&self) -> bool {
         self.results.may_change() && !self.gateway.observes
     }

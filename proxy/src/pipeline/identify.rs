@@ -77,18 +77,23 @@ impl Identity {
     }
 
     /// The agent whose token is in a `Basic` or `Bearer` credential. A `Basic` user name counts for nothing.
+    /// A `CONNECT` has no `headers` to judge: those of the requests inside it are.
     pub(crate) async fn identify(
         &self,
         admits: Admits,
         credential: Option<&HeaderValue>,
         peer: IpAddr,
-        headers: &HeaderMap,
+        headers: Option<&HeaderMap>,
     ) -> Result<Caller, Refusal> {
         let mut caller = self.caller();
         if self.needs_token(admits, &caller) {
             caller = Box::pin(self.authenticate(caller.config, credential)).await?;
         }
-        let web_origin = || headers.get(header::ORIGIN).and_then(|origin| origin.to_str().ok());
+        let web_origin = || {
+            headers.map(|headers| {
+                headers.get(header::ORIGIN).and_then(|origin| origin.to_str().ok()).unwrap_or_default()
+            })
+        };
         match caller.config.agents.all.get(&caller.agent) {
             Some(agent) if admits != Admits::OneAgent && !agent.may_call_from(peer, web_origin()) => {
                 Err(Code::OriginDenied

@@ -22,6 +22,8 @@ pub(crate) struct Intake {
     pub(crate) caller: Caller,
     pub(crate) call: Call,
     pub(crate) task: Option<String>,
+    /// The trace and span of the agent's `traceparent`.
+    pub(crate) trace: Option<String>,
     /// The steps that veda itself sends it as.
     pub(crate) steps: Vec<Arc<Step>>,
     pub(crate) envelope: Option<Result<Presented, Fault>>,
@@ -67,6 +69,7 @@ impl Intake {
             caller,
             call,
             task: None,
+            trace: None,
             steps: Vec::new(),
             envelope: None,
             raw_args: None,
@@ -116,6 +119,21 @@ impl Intake {
         });
         self.envelope = Some(decoded.and_then(|json| Presented::parse(&json)));
         Ok(())
+    }
+
+    /// One that is malformed is ignored, as W3C Trace Context says.
+    pub(crate) fn join_trace(&mut self, traceparent: &[u8]) {
+        let is_id = |id: &str, length| {
+            id.len() == length
+                && id.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+                && id.bytes().any(|digit| digit != b'0')
+        };
+        if let [version, trace, span, _flags, ..] =
+            String::from_utf8_lossy(traceparent).split('-').collect::<Vec<_>>()[..]
+        {
+            self.trace = (version.len() == 2 && version != "ff" && is_id(trace, 32) && is_id(span, 16))
+                .then(|| format!("{trace}-{span}"));
+        }
     }
 
     pub(crate) fn name_task(&mut self, task: Option<&str>) -> Result<(), Refusal> {

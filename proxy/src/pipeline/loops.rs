@@ -38,7 +38,10 @@ pub(super) fn check(case: &mut Case, view: &View) -> Result<(), Refusal> {
     if intake.is_streamed || intake.shell.is_some() || call.is_session() || !case.steps.is_empty() {
         return Ok(());
     }
-    let query = call.http.as_ref().map(|http| &http.query);
+    let query = call
+        .http
+        .as_ref()
+        .map(|http| (&http.query, http.headers.get(http::header::AUTHORIZATION).map(|login| login.len())));
     let key = foldhash::quality::FixedState::default().hash_one((
         &call.agent,
         &case.target,

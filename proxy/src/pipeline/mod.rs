@@ -128,10 +128,12 @@ async fn carry_out<T: Tool>(
     if case.phase == Phase::Plan {
         return record::plan(&case, &decided).await.map(|()| Answered::Planned);
     }
+    let queued = admit::queue(&mut case, decided).await;
+    let queued = record::if_refused(&case, queued).await?;
     let tasks = (case.effect != Effect::Read).then(|| case.gateway.tasks.clone());
     let execution = async move {
         let prepared = async {
-            let admitted = admit::admit(&mut case, decided).await?;
+            let admitted = admit::admit(&mut case, queued).await?;
             let checkpointed = checkpoint::checkpoint(&mut case, admitted).await?;
             if !case.steps.is_empty()
                 && let Err(refusal) = Box::pin(steps::begin(&case)).await
@@ -214,7 +216,7 @@ impl Case {
     fn open(gateway: Arc<Gateway>, mut intake: Intake) -> Box<Self> {
         let mut target = intake.description.take().unwrap_or_else(|| intake.call.target());
         Box::new(Self {
-            findings: screen::scan(&intake, &mut target),
+            findings: screen::scan(&mut intake, &mut target),
             carries_secrets: false,
             risk: Risk::default(),
             results: Results::default(),

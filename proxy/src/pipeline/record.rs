@@ -121,11 +121,17 @@ fn append(case: &Case, kind: Kind<'_>) -> io::Result<veda_ledger::Ticket> {
             None::<&()>,
         )?);
     }
+    gateway.metrics.count_call(
+        decision.into(),
+        case.effect.into(),
+        objection.map_or("", |refusal| refusal.code.as_str()),
+    );
     let mut id_text = Uuid::encode_buffer();
     let metadata = Intent {
         code: objection.map(|refusal| refusal.code.as_str()),
         decision,
         handoff: seal::seal(case, parent, case.id.hyphenated().encode_lower(&mut id_text), &time)?,
+        trace: case.intake.trace.as_deref(),
         risk: Some(&case.risk).filter(|risk| risk.score > 0),
         rule: objection.and_then(|refusal| refusal.rule.as_deref()).or(case.rule.as_deref()),
     };

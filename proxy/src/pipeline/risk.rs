@@ -68,7 +68,10 @@ pub(super) async fn expose(case: &Case, reach: Reach) -> Result<(), Refusal> {
         None if intake.recognised.is_some() || intake.shell.is_some() => (case.effect == Effect::Read, false),
         None => (false, true),
     };
-    let sent_to = (case.effect != Effect::Read && intake.is_outbound()).then(|| destination(call));
+    // An approval is for one call, and does not make its destination a known one.
+    let is_excused = case.risk.score > intake.caller.config.policy.strictness.max_risk;
+    let sent_to =
+        (case.effect != Effect::Read && intake.is_outbound() && !is_excused).then(|| destination(call));
     let marks = [
         (is_private || results.is_private).then_some(PRIVATE),
         ((is_untrusted && !results.is_treated(Treatment::Trust)) || results.is_untrusted)

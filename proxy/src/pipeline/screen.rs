@@ -15,14 +15,20 @@ use crate::redact;
 use crate::refusal::{Code, Refusal};
 
 /// Looks through all of a call that is in hand. Whatever then becomes of it, the record keeps none of what is found.
-pub(super) fn scan(intake: &Intake, target: &mut String) -> Findings {
+pub(super) fn scan(intake: &mut Intake, target: &mut String) -> Findings {
+    let detectors = &intake.caller.config.detectors;
+    if intake.task.take_if(|task| detectors.is_confidential(task.as_bytes())).is_some() {
+        intake.objection = Some(
+            Code::RequestInvalid.because("a task's name is recorded, so it may hold no secret or data class"),
+        );
+    }
     let (mut findings, call) = (Findings::default(), &intake.call);
     let mut scan = |text: &[u8], is_login| {
         Destination::of(call).scan(&intake.caller.config, text, is_login, &mut findings);
         findings.is_confidential()
     };
     let path = call.http.as_ref().map_or("", |http| http.path.as_sent());
-    for name in [path, call.tool().unwrap_or_default()] {
+    for name in [path, call.tool().unwrap_or_default(), call.destination()] {
         if scan(name.as_bytes(), false) && name.len() > 1 {
             *target = target.replacen(name.trim_start_matches('/'), redact::MARK, 1);
         }
@@ -30,6 +36,7 @@ pub(super) fn scan(intake: &Intake, target: &mut String) -> Findings {
     if let Some(http) = &call.http {
         http.query.iter().for_each(|query| _ = scan(query.as_bytes(), false));
         for (name, value) in http.headers.iter().filter(|(name, _)| *name != header::HOST) {
+            scan(name.as_ref(), false);
             scan(value.as_bytes(), is_credential(name));
         }
     }

@@ -46,12 +46,14 @@ pub(super) fn seal<'a>(
         signature: None,
         source_agent: &call.agent,
         sovereign_key: FREE_SOVEREIGN_KEY,
-        target_agent: call.destination(),
+        target_agent: Some(call.destination())
+            .filter(|name| !case.findings.is_confidential() || case.target.contains(name))
+            .unwrap_or(redact::MARK),
         task_id: intake.task.as_deref().unwrap_or(id),
         timestamp: time,
         workflow_id: &call.run,
     };
-    envelope.seal(&keys.sealer)
+    envelope.seal(&keys.sealer.load())
 }
 
 /// A target as the chain may hold it: short, and without the tokens that some APIs put in a path.

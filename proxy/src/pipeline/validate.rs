@@ -3,12 +3,12 @@
 
 use jiff::Timestamp;
 use serde_json::Value;
-use veda_handoff::{Code, DataStatus, Fault, Presented, PublicKey};
+use veda_handoff::{Code, DataStatus, Fault, Presented, PublicKey, Sealer};
 
 use super::{Case, Intake};
 use crate::config::Config;
 use crate::environment::Environment;
-use crate::keys::Keys;
+
 use crate::refusal::Refusal;
 
 pub(super) struct Validated(());
@@ -19,11 +19,10 @@ pub(super) async fn validate(case: &mut Case) -> Result<Validated, Refusal> {
     }
     let Some(envelope) = case.intake.envelope.take().transpose()? else { return Ok(Validated(())) };
     let (gateway, caller) = (&case.gateway, &case.intake.caller);
-    let key = signer(&envelope, &caller.config, &gateway.keys);
+    let sealer = gateway.keys.sealer.load_full();
+    let key = signer(&envelope, &caller.config, &sealer);
     if let Some(fault) =
-        admission_faults(&envelope, key, &gateway.keys, &gateway.environment, Timestamp::now())
-            .into_iter()
-            .next()
+        admission_faults(&envelope, key, &sealer, &gateway.environment, Timestamp::now()).into_iter().next()
     {
         return Err(fault.into());
     }
@@ -46,11 +45,11 @@ pub(super) async fn validate(case: &mut Case) -> Result<Validated, Refusal> {
 pub(crate) fn admission_faults(
     envelope: &Presented,
     signer: &PublicKey,
-    keys: &Keys,
+    sealer: &Sealer,
     environment: &Environment,
     now: Timestamp,
 ) -> Vec<Fault> {
-    let mut faults = envelope.check(signer, keys.sealer.hmac_key(), now);
+    let mut faults = envelope.check(signer, sealer.hmac_key(), now);
     if environment.is_production && envelope.parsed("DATA_STATUS") == Some(DataStatus::Simulated) {
         faults.push(Code::DataStatusInvalid.because("SIMULATED data is refused in production"));
     }
@@ -72,11 +71,11 @@ pub(crate) fn admission_faults(
 }
 
 /// The source agent's registered key. For an agent without one, only the operator can seal.
-pub(crate) fn signer<'a>(envelope: &Presented, config: &'a Config, keys: &'a Keys) -> &'a PublicKey {
+pub(crate) fn signer<'a>(envelope: &Presented, config: &'a Config, sealer: &'a Sealer) -> &'a PublicKey {
     envelope
         .text("source_agent")
         .and_then(|agent| config.agents.public_key(agent))
-        .unwrap_or(keys.sealer.public_key())
+        .unwrap_or(sealer.public_key())
 }
 
 fn check_binding(envelope: &Presented, intake: &Intake) -> Result<(), Fault> {

@@ -1,37 +1,43 @@
 //! Questions about what was recorded. Readers keep the index up to date; the proxy never touches it.
 
+mod batch;
+mod bundle;
+mod filter;
 mod index;
 mod proposal;
 mod query;
 mod report;
-mod span;
+pub(crate) mod span;
+mod template;
 pub(crate) mod verify;
 
 use anyhow::Result;
 use rusqlite::Connection;
 use serde::Serialize;
 
+pub(crate) use self::filter::Filter;
 pub(crate) use self::proposal::rule_for;
-pub(crate) use self::query::{CallDetail, Filter, Group};
+pub(crate) use self::query::{CallDetail, Group};
 pub(crate) use self::report::Report;
 use crate::home::Home;
 pub(crate) use crate::records::Subject;
 
 pub(crate) struct Review {
     home: Home,
+    layout: veda_ledger::Layout,
     index: Connection,
 }
 
 impl Review {
     /// Up to date with the whole ledger.
     pub(crate) fn open(home: &Home) -> Result<Self> {
-        let mut review = Self::unrefreshed(home)?;
+        let mut review = Self::unrefreshed(home, home.records()?)?;
         review.refresh().map(|()| review)
     }
 
     /// Up to date with these streams, however much else waits to be indexed.
     pub(crate) fn of_streams(home: &Home, streams: &[String]) -> Result<Self> {
-        let mut review = Self::unrefreshed(home)?;
+        let mut review = Self::unrefreshed(home, home.ledger())?;
         review.catch_up(streams).map(|()| review)
     }
 }
@@ -57,6 +63,7 @@ pub(crate) struct CallRecord {
     pub(crate) confidence: Option<String>,
     pub(crate) parent: Option<String>,
     pub(crate) phase: String,
+    pub(crate) risk: u8,
     /// When the verdict was given. A call may be verified more than once.
     pub(crate) verified_at: Option<String>,
     /// Its place in the index, which only grows.
@@ -71,4 +78,10 @@ impl CallRecord {
     pub(crate) fn was_sent(&self) -> bool {
         self.outcome.is_some()
     }
+}
+
+/// Each span's stream number and offset.
+fn places_in(spans: &str) -> impl Iterator<Item = (i64, u64)> {
+    let places = spans.split_whitespace().filter_map(|place| place.split_once(':'));
+    places.filter_map(|(number, offset)| number.parse().ok().zip(offset.parse().ok()))
 }

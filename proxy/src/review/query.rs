@@ -1,10 +1,10 @@
 //! Calls, runs and groups, from the index; spans and details, from the files that it points into.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use rusqlite::types::Value as Cell;
+
 use rusqlite::{OptionalExtension, Row, params_from_iter};
 use serde::Serialize;
 use serde_json::Value;
@@ -13,32 +13,9 @@ use veda_ledger::Lines;
 use veda_policies::risk::Risk;
 use veda_verifiers::{Evidence, Judgement};
 
-use super::{CallRecord, Review};
+use super::{CallRecord, Filter, Review, places_in};
 use crate::environment::usage;
 use crate::records::{Detail, Subject};
-
-#[derive(Clone, Default)]
-pub(crate) struct Filter {
-    pub(crate) subject: Option<Subject>,
-    pub(crate) agent: Option<String>,
-    pub(crate) code: Option<String>,
-    pub(crate) since: Option<Timestamp>,
-    /// Only calls that were not simply allowed.
-    pub(crate) is_refused: bool,
-    pub(crate) is_write: bool,
-    /// Only the requests that veda made on behalf of this call. They are in no other list.
-    pub(crate) children_of: Option<Uuid>,
-    /// Only calls indexed after this position, in that order.
-    pub(crate) after: Option<i64>,
-    /// Only the newest so many.
-    pub(crate) last: Option<u32>,
-}
-
-impl From<Subject> for Filter {
-    fn from(subject: Subject) -> Self {
-        Self { subject: Some(subject), ..Self::default() }
-    }
-}
 
 /// Calls that are alike.
 #[derive(Serialize)]
@@ -57,7 +34,8 @@ pub(crate) struct CallDetail {
     pub(crate) reason: Option<String>,
     pub(crate) args: Option<Value>,
     pub(crate) query: Option<Value>,
-    pub(crate) risk: Assessment,
+    pub(crate) risk_level: &'static str,
+    pub(crate) risk_reasons: Vec<&'static str>,
     /// What its result was found to hold.
     pub(crate) flagged: Option<String>,
     pub(crate) handoff: Option<Value>,
@@ -70,13 +48,6 @@ pub(crate) struct CallDetail {
     pub(crate) change: Option<String>,
     #[serde(skip)]
     pub(crate) approval_key: Option<String>,
-}
-
-#[derive(Serialize)]
-pub(crate) struct Assessment {
-    pub(crate) score: u8,
-    pub(crate) level: &'static str,
-    pub(crate) reasons: Vec<&'static str>,
 }
 
 impl Review {
@@ -203,9 +174,10 @@ impl Review {
         let stated = |name: &str| spans.iter().find_map(|span| span.get("metadata")?.get(name));
         let risk: Risk =
             stated("risk").and_then(|risk| serde_json::from_value(risk.clone()).ok()).unwrap_or_default();
-        let reasons = risk.factors.iter().map(|factor| factor.reason()).collect();
+
         Ok(CallDetail {
-            risk: Assessment { score: risk.score, level: risk.level(), reasons },
+            risk_level: risk.level(),
+            risk_reasons: risk.factors.iter().map(|factor| factor.reason()).collect(),
             flagged: stated("sign").and_then(Value::as_str).map(str::to_owned),
             handoff: spans.iter().find_map(|span| span.pointer("/metadata/handoff")).cloned(),
             checks: detail.evidence.iter().flat_map(Evidence::judgements).collect(),
@@ -224,24 +196,40 @@ impl Review {
 
     /// What is kept beside the chain for these calls. Each file is read once.
     pub(crate) fn details(&self, calls: &[CallRecord]) -> Result<HashMap<Uuid, Detail>> {
-        let wanted: HashSet<_> = calls.iter().map(|call| call.call.as_bytes()).collect();
         let numbers: BTreeSet<_> =
-            calls.iter().flat_map(CallRecord::places).map(|(number, _)| number).collect();
+            calls.iter().flat_map(|call| places_in(&call.spans)).map(|(number, _)| number).collect();
+        let streams: Vec<_> =
+            numbers.into_iter().filter_map(|number| self.stream_name(number).ok()).collect();
+        self.details_in(streams.iter(), &calls.iter().filter_map(|call| call.call.parse().ok()).collect())
+    }
+
+    pub(super) fn details_in<'a>(
+        &self,
+        streams: impl Iterator<Item = &'a String>,
+        wanted: &HashSet<Uuid>,
+    ) -> Result<HashMap<Uuid, Detail>> {
         let mut details = HashMap::<Uuid, Detail>::new();
-        for number in numbers {
-            let mut lines = Lines::open(&self.home.ledger().details(&self.stream_name(number)?), 0)?;
+        for stream in streams {
+            let mut lines = Lines::open(&self.layout.details(stream), 0)?;
             while let Some(line) = lines.next_whole()? {
-                let id = memchr::memmem::find(line, b"\"call\":\"")
-                    .and_then(|start| line.get(start + 8..start + 44));
-                if let Some(detail) = id
-                    .filter(|id| wanted.contains(id))
-                    .and_then(|_| serde_json::from_slice::<Detail>(line).ok())
+                let is_wanted = Detail::call_in(line).is_some_and(|call| wanted.contains(&call));
+                if let Some(detail) = is_wanted.then(|| serde_json::from_slice::<Detail>(line).ok()).flatten()
                 {
                     details.entry(detail.call).or_default().absorb(detail);
                 }
             }
         }
         Ok(details)
+    }
+
+    /// How many calls had each result.
+    pub(crate) fn tallies(&self) -> Result<BTreeMap<String, i64>> {
+        let query = "SELECT concat_ws(' ', decision, code, outcome, verdict), count(*) FROM calls WHERE decision IS NOT NULL GROUP BY 1";
+        Ok(self
+            .index
+            .prepare(query)?
+            .query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?
+            .collect::<Result<_, _>>()?)
     }
 
     /// The newest verdict on a call, or on a run's contract: its id, its evidence's digest in the chain, and the evidence.
@@ -282,9 +270,11 @@ impl Review {
     /// Oldest first.
     fn spans(&self, call: &CallRecord) -> Result<Vec<Value>> {
         let mut spans = Vec::<Value>::new();
-        for (number, offset) in call.places() {
-            let mut lines =
-                Lines::open(&self.home.ledger().spans(&self.stream_name(number)?), offset.parse()?)?;
+        // One that is in a pruned stream is gone.
+        for (stream, offset) in places_in(&call.spans)
+            .filter_map(|(number, offset)| Some((self.stream_name(number).ok()?, offset)))
+        {
+            let mut lines = self.layout.lines(&stream, offset)?;
             spans.push(
                 lines
                     .next_whole()?
@@ -296,45 +286,8 @@ impl Review {
         Ok(spans)
     }
 
-    fn stream_name(&self, number: &str) -> Result<String> {
+    pub(super) fn stream_name(&self, number: i64) -> Result<String> {
         Ok(self.index.query_row("SELECT name FROM streams WHERE number = ?1", [number], |row| row.get(0))?)
-    }
-}
-
-impl CallRecord {
-    /// Each span's stream number and offset.
-    fn places(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.spans.split_whitespace().filter_map(|place| place.split_once(':'))
-    }
-}
-
-impl Filter {
-    fn to_sql(&self) -> (String, Vec<Cell>) {
-        let text = |text: &String| Cell::Text(text.clone());
-        let subject = self.subject.as_ref().map(|subject| match subject {
-            Subject::Call(id) => ("id = ?", Cell::Blob(id.as_bytes().into())),
-            Subject::Run(run) => ("run = ?", text(run)),
-            Subject::Task(task) => ("task = ?", text(task)),
-        });
-        let tests = [
-            subject,
-            self.children_of.map(|parent| ("parent = ?", text(&parent.to_string()))),
-            self.agent.as_ref().map(|agent| ("agent = ?", text(agent))),
-            self.code.as_ref().map(|code| ("code = ?", text(&code.to_uppercase()))),
-            self.since.map(|since| ("time >= ?", text(&veda_ledger::timestamp(since)))),
-            self.after.map(|position| ("position > ?", Cell::Integer(position))),
-        ];
-        let (mut conditions, parameters): (Vec<_>, _) = tests.into_iter().flatten().unzip();
-        conditions.push(if self.is_refused { "decision != 'allowed'" } else { "decision IS NOT NULL" });
-        if !matches!(self.subject, Some(Subject::Call(_))) {
-            conditions.push(if self.children_of.is_some() {
-                "operation = 'veda.request'"
-            } else {
-                "operation NOT IN ('veda.request', 'veda.workspace')"
-            });
-        }
-        conditions.extend(self.is_write.then_some("effect != 'read'"));
-        (conditions.join(" AND "), parameters)
     }
 }
 
@@ -356,7 +309,8 @@ fn record(row: &Row<'_>) -> rusqlite::Result<CallRecord> {
         status: row.get(13)?,
         verdict: row.get(14)?,
         confidence: row.get(15)?,
-        parent: row.get(16)?,
+        parent: row.get::<_, Option<_>>(16)?.map(|id| Uuid::from_bytes(id).to_string()),
+        risk: row.get(22)?,
         phase: row.get(17)?,
         spans: row.get(18)?,
         verified_at: row.get(19)?,

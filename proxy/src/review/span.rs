@@ -6,53 +6,73 @@ use serde::Deserialize;
 use uuid::Uuid;
 
 #[derive(Deserialize)]
-pub(super) struct Span<'a> {
+pub(crate) struct Span<'a> {
     #[serde(borrow)]
-    pub(super) agent_name: Cow<'a, str>,
-    pub(super) event_type: &'a str,
+    pub(crate) agent_name: Cow<'a, str>,
+    pub(crate) event_type: &'a str,
     #[serde(borrow)]
-    pub(super) metadata: Metadata<'a>,
-    pub(super) step_id: Option<Uuid>,
-    pub(super) timestamp: &'a str,
-    pub(super) workflow_id: &'a str,
+    pub(crate) metadata: Metadata<'a>,
+    pub(crate) span_id: &'a str,
+    pub(crate) status: &'a str,
+    pub(crate) step_id: Option<Uuid>,
+    pub(crate) timestamp: &'a str,
+    pub(crate) workflow_id: &'a str,
+}
+
+impl Span<'_> {
+    pub(crate) fn time(&self) -> jiff::Timestamp {
+        self.timestamp.parse().unwrap_or_default()
+    }
 }
 
 /// The members of every kind of span, together.
 #[derive(Deserialize)]
-pub(super) struct Metadata<'a> {
-    pub(super) code: Option<&'a str>,
-    pub(super) confidence: Option<&'a str>,
-    pub(super) decision: Option<&'a str>,
+pub(crate) struct Metadata<'a> {
+    pub(crate) by: Option<String>,
+    pub(crate) micros: Option<u64>,
+    pub(crate) risk: Option<Risk>,
+    pub(crate) subject: Option<String>,
+    pub(crate) trace: Option<&'a str>,
+    pub(crate) code: Option<&'a str>,
+    pub(crate) confidence: Option<&'a str>,
+    pub(crate) decision: Option<&'a str>,
     #[serde(borrow)]
-    pub(super) handoff: Option<Envelope<'a>>,
-    pub(super) outcome: Option<&'a str>,
-    pub(super) rule: Option<String>,
-    pub(super) status: Option<u16>,
-    pub(super) verdict: Option<&'a str>,
+    pub(crate) handoff: Option<Envelope<'a>>,
+    pub(crate) outcome: Option<&'a str>,
+    pub(crate) rule: Option<String>,
+    pub(crate) status: Option<u16>,
+    pub(crate) verdict: Option<&'a str>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Envelope<'a> {
-    pub(super) nonce: &'a str,
+pub(crate) struct Envelope<'a> {
+    pub(crate) nonce: &'a str,
     #[serde(borrow)]
-    pub(super) payload: Payload<'a>,
-    pub(super) phase: &'a str,
+    pub(crate) payload: Payload<'a>,
+    pub(crate) phase: &'a str,
     #[serde(borrow)]
-    pub(super) task_id: Cow<'a, str>,
+    pub(crate) target_agent: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) task_id: Cow<'a, str>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Payload<'a> {
+pub(crate) struct Payload<'a> {
     #[serde(borrow)]
-    pub(super) context: Cow<'a, str>,
+    pub(crate) context: Cow<'a, str>,
     #[serde(borrow)]
-    pub(super) data: Data<'a>,
+    pub(crate) data: Data<'a>,
     #[serde(borrow)]
-    pub(super) instruction: Cow<'a, str>,
+    pub(crate) instruction: Cow<'a, str>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Data<'a> {
-    pub(super) effect: &'a str,
-    pub(super) parent: Option<&'a str>,
+pub(crate) struct Data<'a> {
+    pub(crate) effect: &'a str,
+    pub(crate) parent: Option<&'a str>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Risk {
+    pub(crate) score: u8,
 }

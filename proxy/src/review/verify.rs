@@ -1,67 +1,143 @@
-//! Checks the whole ledger: every line's HMAC, the chain, and both seals of every envelope.
+//! Verifies a ledger, a bundle or a file of spans.
 
 use anyhow::Result;
-use rayon::prelude::*;
-use serde::Deserialize;
-use serde_json::value::RawValue;
-use veda_handoff::{HmacKey, PublicKey};
-use veda_ledger::{StreamReport, verify_stream};
+use serde::Serialize;
+use serde_json::Value;
+use veda_handoff::HmacKey;
+use veda_ledger::bundle::{Bundle, has_valid_hmac};
+use veda_ledger::{Audit, Finding, Keyring, Layout, Note, StreamReport, StreamState, verify_spans};
 
-use crate::home::Home;
+use crate::environment::usage;
 use crate::terminal;
 
-pub(crate) fn ledger(home: &Home, key: &HmacKey) -> Result<Vec<StreamReport>> {
-    let layout = home.ledger();
-    let streams = layout.streams()?;
-    let bytes = streams
-        .iter()
-        .filter_map(|stream| std::fs::metadata(layout.spans(stream)).ok())
-        .map(|found| found.len())
-        .sum();
-    let progress = terminal::progress("verifying", bytes);
-    let check = |line: &[u8], public_key: &PublicKey| {
-        progress.inc(line.len() as u64 + 1);
-        check_seals(line, public_key, key)
-    };
-    Ok(streams
-        .par_iter()
-        .map(|stream| verify_stream(&layout, stream, key, check))
-        .collect::<Result<_, _>>()?)
+#[derive(Serialize)]
+pub(crate) struct Verification {
+    pub(crate) valid: bool,
+    pub(crate) status: Standing,
+    pub(crate) records: u64,
+    pub(crate) unproven: u64,
+    pub(crate) streams: Vec<StreamReport>,
 }
 
-/// The proxy's envelopes are stored in canonical form, so the sealed bytes are the stored ones
-/// without the two seals.
-fn check_seals(line: &[u8], public_key: &PublicKey, key: &HmacKey) -> Result<(), String> {
-    #[derive(Deserialize)]
-    struct Span<'a> {
-        #[serde(borrow)]
-        metadata: Metadata<'a>,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Standing {
+    Intact,
+    /// Intact so far, with a stream that is still open or that crashed.
+    Open,
+    /// Nothing is wrong in it, but nothing that the verifier trusts vouches for all of it.
+    Unproven,
+    Tampered,
+}
+
+impl Verification {
+    /// With `has_secret`, an HMAC vouches for what no tree head covers.
+    fn new(streams: Vec<StreamReport>, has_secret: bool) -> Self {
+        let standing = |report: &StreamReport| match report.state {
+            StreamState::Closed if report.unproven > 0 && !has_secret && !report.live => Standing::Unproven,
+            StreamState::Closed | StreamState::Pruned => Standing::Intact,
+            StreamState::Open { .. } => Standing::Open,
+            StreamState::Tampered(_) | StreamState::Unreadable { .. } => Standing::Tampered,
+        };
+        let status = streams.iter().map(standing).max().unwrap_or(Standing::Intact);
+        let (records, unproven) = (
+            streams.iter().map(|report| report.records).sum(),
+            streams.iter().map(|report| report.unproven).sum(),
+        );
+        Self { valid: status <= Standing::Open, status, records, unproven, streams }
     }
-    #[derive(Deserialize)]
-    struct Metadata<'a> {
-        #[serde(borrow)]
-        handoff: Option<&'a RawValue>,
+}
+
+pub(crate) fn ledger(layout: &Layout, keyring: Keyring, notes: Vec<Note>) -> Result<Verification> {
+    let progress =
+        terminal::progress("verifying", layout.streams()?.iter().map(|stream| layout.length(stream)).sum());
+    let has_secret = !keyring.hmac.is_empty();
+    Ok(Verification::new(
+        Audit { layout, keyring, notes, progress: &|bytes| progress.inc(bytes) }.run()?,
+        has_secret,
+    ))
+}
+
+/// Unless the keyring `is_pinned`, it is only this home's, and another's bundle is unproven, not false.
+pub(crate) fn file(name: &str, bytes: &[u8], keyring: &Keyring, is_pinned: bool) -> Result<Verification> {
+    let whole = serde_json::from_slice::<Value>(bytes);
+    if let Some(whole) = whole.as_ref().ok().filter(|whole| whole.get("veda_bundle").is_some()) {
+        return bundle(name, whole, keyring, is_pinned);
     }
-    #[derive(Deserialize)]
-    struct Seals<'a> {
-        hmac: &'a str,
-        signature: &'a str,
-    }
-    let span: Span<'_> = serde_json::from_slice(line).map_err(|error| error.to_string())?;
-    let Some(envelope) = span.metadata.handoff.map(RawValue::get) else { return Ok(()) };
-    let Seals { hmac, signature } =
-        serde_json::from_str(envelope).map_err(|_| "its envelope is not sealed")?;
-    let sealed = envelope.replacen(&format!(r#","hmac":"{hmac}""#), "", 1).replacen(
-        &format!(r#","signature":"{signature}""#),
-        "",
-        1,
+    let spans = match &whole {
+        Ok(Value::Array(spans)) => spans.clone(),
+        Ok(whole) => {
+            whole.get("spans").and_then(Value::as_array).cloned().unwrap_or_else(|| vec![whole.clone()])
+        }
+        Err(_) => {
+            let lines = bytes.split(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+            lines.map(|line| veda_handoff::json::parse(line).unwrap_or_default()).collect()
+        }
+    };
+    anyhow::ensure!(!spans.is_empty(), usage!("{name} holds no spans"));
+    anyhow::ensure!(
+        !keyring.hmac.is_empty(),
+        usage!("{name} is no bundle, so it has no tree heads: it needs the HMAC key")
     );
-    match (
-        public_key.verifies(sealed.as_bytes(), signature),
-        key.verifies(&[sealed.as_bytes()], hmac.as_bytes()),
-    ) {
-        (true, true) => Ok(()),
-        (false, _) => Err("its envelope's signature is not valid".into()),
-        (_, false) => Err("its envelope's HMAC is not valid".into()),
+    let mut reports = chains(name, &spans, &keyring.hmac);
+    let is_altered = |whole: &Value| !keyring.hmac.iter().any(|key| has_valid_hmac(whole, key));
+    if whole.as_ref().is_ok_and(|whole| {
+        is_altered(whole)
+            || veda_handoff::json::parse(bytes).is_err_and(|error| !veda_handoff::json::is_too_large(&error))
+    }) {
+        reports.push(report(
+            name,
+            0,
+            Err(Finding { line: 1, reason: "its `bundle_hmac` does not match, or it repeats a key".into() }),
+        ));
     }
+    Ok(Verification::new(reports, true))
+}
+
+/// A file may hold several chains, as an export does.
+fn chains(name: &str, spans: &[Value], keys: &[HmacKey]) -> Vec<StreamReport> {
+    let mut earlier = 0;
+    let chains = spans.chunk_by(|_, next| next.get("prev_hmac").is_none_or(|previous| previous != "GENESIS"));
+    let check = |spans: &[Value]| {
+        let faults = keys.iter().map(|key| verify_spans(spans, key).err()).collect::<Option<Vec<_>>>();
+        let furthest = faults.into_iter().flatten().max_by_key(|finding| finding.line);
+        let records = furthest.as_ref().map_or(spans.len() as u64, |finding| finding.line - 1);
+        let found =
+            furthest.map_or(Ok(()), |finding| Err(Finding { line: earlier + finding.line, ..finding }));
+        earlier += spans.len() as u64;
+        report(name, records, found)
+    };
+    chains.map(check).collect()
+}
+
+fn bundle(name: &str, whole: &Value, keyring: &Keyring, is_pinned: bool) -> Result<Verification> {
+    let fault = |reason: String| report(name, 0, Err(Finding { line: 1, reason }));
+    let bundle = match <Bundle as serde::Deserialize>::deserialize(whole) {
+        Ok(bundle) if bundle.veda_bundle == Bundle::FORMAT => bundle,
+        Ok(_) => return Err(usage!("a later release wrote {name}")),
+        Err(error) => {
+            return Ok(Verification::new(vec![fault(format!("it is not a whole bundle: {error}"))], false));
+        }
+    };
+    let keys = bundle.keys();
+    let mut reports: Vec<_> = bundle
+        .streams
+        .iter()
+        .map(|excerpt| report(&excerpt.stream, excerpt.records.len() as u64, excerpt.verify(&keys)))
+        .collect();
+    let is_trusted = keys.first().is_some_and(|signer| keyring.public.contains(signer));
+    reports.extend(
+        (!bundle.is_signed()).then(|| fault("the bundle's signature does not match its content".into())),
+    );
+    if !is_trusted && is_pinned {
+        reports.push(fault("the bundle was not signed with a key that was given".into()));
+    } else if !is_trusted {
+        reports.iter_mut().for_each(|report| report.unproven = report.records);
+    }
+    Ok(Verification::new(reports, false))
+}
+
+fn report(stream: &str, records: u64, found: Result<(), Finding>) -> StreamReport {
+    let state = found.map_or_else(StreamState::Tampered, |()| StreamState::Closed);
+    StreamReport { stream: stream.into(), records, unproven: 0, live: false, state }
 }

@@ -1,5 +1,6 @@
 //! A job is what must outlive a write's process: how to read its result back, and how to undo it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -201,6 +202,32 @@ impl Store {
         Ok(self.jobs(&Subject::Call(call))?.pop())
     }
 
+    /// The calls that are unsettled, or that can be undone for as long as checkpoints are kept.
+    pub(crate) fn calls_in_hand(&self, keep: Duration) -> Result<HashSet<Uuid>> {
+        self.expire_jobs(keep)?;
+        let query = format!("SELECT call FROM jobs WHERE {IN_HAND}");
+        Ok(self.transact(Access::Read, |sql| sql.column(&query, ()))?.into_iter().collect())
+    }
+
+    /// Deletes the jobs of `calls`, and says how many stay because they are in hand.
+    pub(crate) fn forget_jobs(&self, calls: &HashSet<Uuid>, gives_up_undo: bool) -> Result<usize> {
+        let kept = if gives_up_undo { "state = 'pending'" } else { IN_HAND };
+        let staying = self.transact(Access::Durable("jobs"), |sql| {
+            let all: Vec<Uuid> = sql.column("SELECT call FROM jobs", ())?;
+            let delete = format!("DELETE FROM jobs WHERE call = ?1 AND NOT ({kept})");
+            all.iter()
+                .filter(|call| calls.contains(call))
+                .map(|call| Ok(1 - sql.execute(&delete, [call])?))
+                .sum()
+        })?;
+        self.0.purge().map(|()| staying)
+    }
+
+    pub(crate) fn forget_jobs_before(&self, time: i64) -> Result<()> {
+        let delete = "DELETE FROM jobs WHERE created_at < ?1 AND state IN ('final', 'unchanged', 'expired') AND due_at IS NULL";
+        self.transact(Access::Durable("jobs"), |sql| sql.execute(delete, [time]).map(drop))
+    }
+
     pub(crate) fn expire_jobs(&self, keep: Duration) -> Result<()> {
         let oldest = now() - i64::try_from(keep.as_millis()).unwrap_or_default();
         self.transact(Access::Durable("jobs"), |sql| {
@@ -218,7 +245,7 @@ impl Store {
         let query = "SELECT position, state, job FROM jobs WHERE position < ?1 AND state IN ('pending', 'undoable', 'undone')
                      ORDER BY position DESC LIMIT 200";
         self.transact(Access::Read, |sql| {
-            let (mut revivable, mut below) = (std::collections::HashSet::new(), Some(i64::MAX));
+            let (mut revivable, mut below) = (HashSet::new(), Some(i64::MAX));
             while let Some(start) = below.take() {
                 for (position, state, job) in sql.rows::<(i64, JobState, String)>(query, [start])? {
                     let job: Job = serde_json::from_str(&job)?;
@@ -233,3 +260,5 @@ impl Store {
         })
     }
 }
+
+const IN_HAND: &str = "state IN ('pending', 'undoable') OR due_at IS NOT NULL";

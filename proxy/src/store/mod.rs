@@ -8,6 +8,7 @@ mod jobs;
 mod locks;
 mod marks;
 mod nonces;
+mod notes;
 mod pins;
 mod processes;
 mod rates;
@@ -73,6 +74,9 @@ trait Database: Send + Sync {
     fn announce(&self, process: &str) -> Result<()>;
 
     fn is_alive(&self, process: &str) -> bool;
+
+    /// Leaves as little as it can of what was deleted.
+    fn purge(&self) -> Result<()>;
 }
 
 #[derive(Clone, Copy)]

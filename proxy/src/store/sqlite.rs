@@ -90,6 +90,10 @@ impl Database for Sqlite {
         Ok(())
     }
 
+    fn purge(&self) -> Result<()> {
+        Ok(lock(&self.writer).execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")?)
+    }
+
     /// The kernel drops the lock however the process ends.
     fn is_alive(&self, process: &str) -> bool {
         let path = self.presence_folder.join(process);

@@ -25,6 +25,8 @@ pub(crate) trait Filter: Send + Sync {
     /// What to pass on now. Only a body that ends well has a last piece, which may be empty.
     fn pass(&mut self, piece: Bytes, is_last: bool) -> Bytes;
 
+    fn pass_trailers(&self, _: &mut http::HeaderMap) {}
+
     fn keeps_length(&self) -> bool {
         true
     }
@@ -92,7 +94,11 @@ impl Body for Answer {
                 Some(Ok(piece)) => (piece, self.is_drained()),
                 end => {
                     self.body = None;
-                    self.held.extend(end.and_then(Result::err).map(Ok));
+                    let mut trailers = end.and_then(Result::err);
+                    if let Some(trailers) = trailers.as_mut().and_then(Frame::trailers_mut) {
+                        self.filters.iter().for_each(|filter| filter.pass_trailers(trailers));
+                    }
+                    self.held.extend(trailers.map(Ok));
                     (Bytes::new(), true)
                 }
             };

@@ -32,7 +32,7 @@ pub(super) struct Stream {
 
 /// The POST's answer and the stream's reply may come in either order.
 enum Half {
-    Neither,
+    Neither(Box<Governor>),
     Forwarded(Box<Completion>),
     Replied(Outcome),
 }
@@ -68,9 +68,13 @@ impl Drop for Registration<'_> {
 }
 
 impl Stream {
-    pub(super) fn expect(&self, message: &Message) {
-        lock(&self.calls)
-            .extend(message.request_key().filter(|_| message.is_call()).map(|key| (key, Half::Neither)));
+    pub(super) fn expect(&self, message: &Message, governor: Governor) {
+        lock(&self.calls).extend(
+            message
+                .request_key()
+                .filter(|_| message.is_call())
+                .map(|key| (key, Half::Neither(Box::new(governor)))),
+        );
     }
 
     pub(super) fn forget(&self, key: &IdKey) {
@@ -81,7 +85,7 @@ impl Stream {
         let mut calls = lock(&self.calls);
         match calls.remove(&key) {
             Some(Half::Replied(outcome)) => completion.outcome = outcome,
-            Some(Half::Neither) => {
+            Some(Half::Neither(_)) => {
                 completion.outcome = Outcome::Unknown;
                 calls.insert(key, Half::Forwarded(Box::new(completion)));
             }
@@ -89,7 +93,7 @@ impl Stream {
         }
     }
 
-    /// Gives the call's governor, if the call has come that far.
+    /// Gives the call's governor.
     pub(super) fn replied(&self, key: IdKey, outcome: Outcome) -> Option<Governor> {
         let mut calls = lock(&self.calls);
         match calls.remove(&key) {
@@ -97,7 +101,10 @@ impl Stream {
                 completion.outcome = outcome;
                 return completion.governor.take();
             }
-            Some(Half::Neither) => drop(calls.insert(key, Half::Replied(outcome))),
+            Some(Half::Neither(governor)) => {
+                calls.insert(key, Half::Replied(outcome));
+                return Some(*governor);
+            }
             Some(Half::Replied(_)) | None => {}
         }
         None

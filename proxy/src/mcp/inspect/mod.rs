@@ -21,7 +21,7 @@ use crate::gateway::Gateway;
 use crate::http::Delivery;
 use crate::http::normalise::tokens;
 use crate::http::{MAX_INSPECTED_BYTES, Upload, decode};
-use crate::pipeline::{Caller, Intake, classify};
+use crate::pipeline::{Caller, Governor, Intake, classify};
 use crate::records::operation;
 use crate::refusal::{Code, Refusal};
 
@@ -179,7 +179,7 @@ impl Inspection {
             None => {}
         }
         if let (Some(stream), Some(Ok(message))) = (&self.stream, &self.request) {
-            stream.expect(message);
+            stream.expect(message, Governor::by_rules(&self.gateway, intake));
         }
         Ok(())
     }

@@ -20,3 +20,5 @@ CREATE TABLE steps (
 );
 CREATE INDEX steps_by_call ON steps (call);
 CREATE INDEX steps_by_expiry ON steps (expires_at);
+
+CREATE TABLE notes (kind TEXT NOT NULL, subject TEXT NOT NULL, size BIGINT NOT NULL, note TEXT NOT NULL, PRIMARY KEY (kind, subject));

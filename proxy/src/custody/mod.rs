@@ -1,0 +1,107 @@
+//! The ledger's life after it is written: `[ledger]`, recovery, compression, pruning and erasure.
+
+pub(crate) mod erase;
+pub(crate) mod prune;
+
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use serde::Deserialize;
+use veda_ledger::{Kind, Upkeep};
+use veda_policies::Mistake;
+use veda_policies::section::{self, Text};
+
+use crate::gateway::Gateway;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct LedgerSection {
+    max_size: Option<Text>,
+    keep: Option<Text>,
+    keep_details: Option<Text>,
+    otlp: Option<Text>,
+}
+
+pub(crate) struct Custody {
+    max_size: u64,
+    keep: Option<Duration>,
+    keep_details: Option<Duration>,
+    /// Where traces go.
+    pub(crate) otlp: Option<String>,
+}
+
+impl Custody {
+    pub(crate) fn configure(section: &LedgerSection) -> Result<Self, Mistake> {
+        let otlp = section.otlp.as_ref().map(|url| {
+            crate::export::otlp::traces_url(url.get_ref()).map_err(|cause| Mistake::new(url.span(), cause))
+        });
+        Ok(Self {
+            max_size: section.max_size.as_ref().map_or(Ok(10 << 30), section::size)?,
+            keep: section.keep.as_ref().map(section::duration).transpose()?,
+            keep_details: section.keep_details.as_ref().map(section::duration).transpose()?,
+            otlp: otlp.transpose()?,
+        })
+    }
+}
+
+/// Closes the streams that dead processes left. Blocks.
+pub(crate) fn recover(gateway: &Gateway) -> Result<()> {
+    with_upkeep(gateway, |upkeep| Ok(gateway.store.keep_notes(&upkeep.recover()?)?))
+}
+
+/// Gives each closed stream of format 1 its tree head. Blocks.
+pub(crate) fn adopt(gateway: &Gateway) -> Result<()> {
+    with_upkeep(gateway, |upkeep| {
+        let headed = upkeep.layout.subjects(Kind::Head)?;
+        let headless =
+            upkeep.layout.streams()?.into_iter().filter(|stream| headed.binary_search(stream).is_err());
+        let heads = headless
+            .filter_map(|stream| upkeep.adopt(&stream).transpose())
+            .collect::<io::Result<Vec<_>>>()?;
+        Ok(gateway.store.keep_notes(&heads)?)
+    })
+}
+
+/// Compresses closed streams, and holds the ledger to its bounds. One process at a time does this. Blocks.
+pub(crate) fn tend(gateway: &Gateway) -> Result<prune::Pruned> {
+    let Some(_turn) = gateway.home.try_lock("upkeep.lock")? else { return Ok(prune::Pruned::default()) };
+    let (config, layout) = (gateway.config.load_full(), gateway.home.ledger());
+    let Custody { max_size, keep, keep_details, .. } = config.custody;
+    adopt(gateway)?;
+    // A small stream stays plain for a while, for whoever wants to read it. Compression needs room, so may fail.
+    let compressed = with_upkeep(gateway, |upkeep| {
+        for stream in layout.streams()?.iter().take_while(|_| !gateway.draining.is_cancelled()) {
+            let (bytes, written) = layout.footprint(stream);
+            if bytes >= 64 << 20 || (bytes > 4096 && is_older(written, Duration::from_secs(3600))) {
+                upkeep.compress(stream)?;
+            }
+        }
+        Ok(())
+    });
+    let ago = |age: Duration| SystemTime::now().checked_sub(age);
+    let pruned = prune::prune(
+        gateway,
+        &prune::Order { before: keep.and_then(ago), max_size: Some(max_size), by: "veda", is_dry: false },
+    )?;
+    keep_details.and_then(ago).map(|time| erase::erase_streams(gateway, time, "veda")).transpose()?;
+    compressed.map(|()| pruned)
+}
+
+/// The same, at most once a minute across all processes.
+pub(crate) fn tend_if_due(gateway: &Gateway) -> Result<()> {
+    if gateway.home.is_due("upkeep.done", Duration::from_secs(60)) { tend(gateway).map(drop) } else { Ok(()) }
+}
+
+fn is_older(time: Option<SystemTime>, age: Duration) -> bool {
+    time.and_then(|time| time.elapsed().ok()).is_some_and(|since| since > age)
+}
+
+fn with_upkeep<T>(gateway: &Gateway, work: impl FnOnce(&Upkeep<'_>) -> Result<T>) -> Result<T> {
+    work(&Upkeep {
+        layout: &gateway.home.ledger(),
+        sealer: &gateway.keys.sealer.load_full(),
+        keyring: &crate::keys::Keys::keyring(&gateway.home, &gateway.environment)?,
+        witnessed: &|stream| gateway.store.head(stream).map_err(io::Error::other),
+    })
+}

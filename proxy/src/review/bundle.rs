@@ -1,0 +1,105 @@
+//! Gathers all that the ledger says of a run, a task or a call.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use serde_json::json;
+use uuid::Uuid;
+use veda_ledger::bundle::{Bundle, Excerpt};
+
+use super::{Filter, Review, Subject};
+use crate::gateway::Gateway;
+use crate::records::Detail;
+
+/// Where the spans of some calls are.
+#[derive(Default)]
+pub(crate) struct Places {
+    pub(crate) calls: HashSet<Uuid>,
+    /// In each stream.
+    pub(crate) offsets: BTreeMap<String, BTreeSet<u64>>,
+}
+
+impl Review {
+    /// The calls that `filter` names, the requests and undos made for them, and what people did about them.
+    pub(crate) fn places(&self, filter: &Filter) -> Result<Places> {
+        let (condition, parameters) = Filter { is_everything: true, ..filter.clone() }.to_sql();
+        let named = filter.subject.as_ref().map(Subject::id).unwrap_or_default();
+        let query = format!(
+            "WITH RECURSIVE related (id, spans) AS (
+               SELECT id, spans FROM calls WHERE {condition}
+               UNION SELECT id, spans FROM calls WHERE id IN (SELECT id FROM verifications WHERE subject = ?)
+               UNION SELECT calls.id, calls.spans FROM related JOIN calls ON calls.parent = related.id)
+             SELECT id, spans FROM related
+             UNION ALL SELECT NULL, spans FROM acts WHERE subject IN (SELECT id FROM related UNION SELECT ?)"
+        );
+        let parameters =
+            parameters.into_iter().chain([named.clone().into(), super::batch::subject_cell(&named)]);
+        let (mut statement, mut places, mut offsets) =
+            (self.index.prepare(&query)?, Places::default(), BTreeMap::<_, BTreeSet<_>>::new());
+        let mut rows = statement.query(rusqlite::params_from_iter(parameters))?;
+        while let Some(row) = rows.next()? {
+            places.calls.extend(row.get::<_, Option<_>>(0)?.map(Uuid::from_bytes));
+            super::places_in(&row.get::<_, String>(1)?)
+                .for_each(|(number, offset)| _ = offsets.entry(number).or_default().insert(offset));
+        }
+        places.offsets = offsets
+            .into_iter()
+            .filter_map(|(number, found)| Some((self.stream_name(number).ok()?, found)))
+            .collect();
+        Ok(places)
+    }
+
+    /// Waits a moment for a live stream's tree head to cover the newest lines. Blocks.
+    pub(crate) fn bundle(&mut self, gateway: &Gateway, subject: &Subject) -> Result<Bundle> {
+        let places = self.places(&subject.clone().into())?;
+        let keys = crate::keys::Keys::keyring(&gateway.home, &gateway.environment)?.public;
+        let (mut streams, started) = (Vec::new(), Instant::now());
+        for (stream, offsets) in &places.offsets {
+            let excerpt = loop {
+                match Excerpt::take(&self.layout, stream, offsets, &keys)? {
+                    Some(excerpt) => break excerpt,
+                    None if started.elapsed() > PATIENCE => {
+                        bail!("no tree head covers these records in {stream}; see `veda ledger verify`")
+                    }
+                    None => std::thread::sleep(Duration::from_millis(200)),
+                }
+                self.refresh()?;
+            };
+            if let Err(finding) = excerpt.verify(&keys) {
+                bail!(
+                    "line {} of {stream} does not verify: {}; see `veda ledger verify`",
+                    finding.line,
+                    finding.reason
+                );
+            }
+            streams.push(excerpt);
+        }
+        let mut details: Vec<_> =
+            self.details_in(places.offsets.keys(), &places.calls)?.into_values().collect();
+        details.sort_by_key(|detail| detail.call);
+        let sealer = gateway.keys.sealer.load();
+        let others = keys.iter().filter(|key| *key != sealer.public_key());
+        let mut bundle = Bundle {
+            veda_bundle: Bundle::FORMAT,
+            subject: json!(subject),
+            exported_at: veda_ledger::timestamp(Timestamp::now()),
+            public_keys: [sealer.public_key()]
+                .into_iter()
+                .chain(others)
+                .map(|key| key.to_pem())
+                .collect::<Result<_, _>>()?,
+            details: details
+                .into_iter()
+                .map(|detail| json!(Detail { approval_key: None, ..detail }))
+                .collect(),
+            streams,
+            signature: String::new(),
+        };
+        bundle.sign(&sealer)?;
+        Ok(bundle)
+    }
+}
+
+const PATIENCE: Duration = Duration::from_secs(5);
