@@ -117,8 +117,25 @@ impl Policy {
         self.limits.len()
     }
 
-    pub fn budget_count(&self) -> usize {
-        self.budgets.len()
+    pub fn all_budgets(&self) -> &[Budget] {
+        self.budgets.all()
+    }
+
+    /// Whether a rule that could apply to the call has a condition: any, or one that reads this `variable`.
+    pub fn conditions_read(&self, call: &Call, variable: Option<&str>) -> bool {
+        let applies = |rule: &&Rule| {
+            Reading::all(call).any(|reading| {
+                rule.matcher.matches_place(&reading, Purpose::Restrict)
+                    && rule.matcher.may_match_operation(&reading)
+            })
+        };
+        let mut conditions = self
+            .rules
+            .candidates(call)
+            .into_iter()
+            .filter(applies)
+            .filter_map(|rule| rule.matcher.when.as_ref());
+        conditions.any(|when| variable.is_none_or(|variable| when.reads(variable)))
     }
 
     /// Whether a reader could take `host` for one that a rule names, or for a well-known one.

@@ -207,6 +207,10 @@ impl<T: AsRef<Matcher>> Indexed<T> {
         Self { by_call: Index::new(&matchers), by_place, items }
     }
 
+    pub(crate) fn all(&self) -> &[T] {
+        &self.items
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.items.len()
     }

@@ -62,7 +62,7 @@ pub fn duration(text: &Text) -> Result<Duration, Mistake> {
         .filter(|length| (Duration::from_millis(1)..=LONGEST).contains(length))
         .ok_or_else(|| {
             Mistake::new(text.span(), format!("`{}` is not a length of time", text.get_ref()))
-                .help("write a number and a unit, such as `30s`, `1m`, `24h` or `7d`")
+                .help("write a number and a unit, such as `30s`, `1m`, `24h` or `7d`, up to ten years")
         })
 }
 

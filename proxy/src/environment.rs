@@ -28,6 +28,9 @@ pub(crate) struct Environment {
 }
 
 impl Environment {
+    pub(crate) fn mode(&self) -> &'static str {
+        if self.is_production { "production" } else { "development" }
+    }
     pub(crate) fn read() -> Result<Self> {
         let is_production = match variable("VEDA_RUNTIME_MODE")?
             .map(|mode| mode.trim().to_lowercase())

@@ -31,6 +31,7 @@ pub(crate) struct Gateway {
     pub(crate) process: String,
     pub(crate) home: Home,
     pub(crate) environment: Environment,
+    pub(crate) location: Location,
     pub(crate) config: ArcSwap<Config>,
     pub(crate) keys: Keys,
     pub(crate) ledger: Ledger,
@@ -125,7 +126,7 @@ pub(crate) enum Threads {
 
 impl Gateway {
     fn open(setup: Setup) -> Result<Self> {
-        let Setup { home, environment, config, role, listeners, observes, is_one_run, .. } = setup;
+        let Setup { home, environment, location, config, role, listeners, observes, is_one_run, .. } = setup;
         let keys = Keys::open(&home, &environment)?;
         let store = Store::open(&home)?;
         let process = Uuid::new_v4().to_string();
@@ -138,6 +139,7 @@ impl Gateway {
             process,
             home,
             environment,
+            location,
             config: ArcSwap::from_pointee(config),
             keys,
             ledger,

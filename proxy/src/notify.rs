@@ -17,7 +17,7 @@ use veda_policies::section::{Text, word};
 
 use crate::config::{Config, Inputs, Secret};
 use crate::gateway::Gateway;
-use crate::terminal::inert;
+use crate::terminal::without_markup;
 use crate::upstream::Fetch;
 
 #[derive(Deserialize)]
@@ -118,8 +118,7 @@ pub(crate) fn send(gateway: &Gateway, notice: &Notice<'_>) {
         Occasion::Fail => format!("{agent}'s call {target} did not do what it asked. See `veda show {id}`"),
         Occasion::Halt => format!("{agent} halted {target}"),
     };
-    // Slack and desktops both read these three as markup.
-    let text = inert(&text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let text = without_markup(&text);
     let (event, time) = (<&str>::from(occasion), jiff::Timestamp::now());
     let body =
         json!({ "text": text, "event": event, "time": time, "agent": agent, "call": call, "target": target });

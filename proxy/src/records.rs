@@ -22,6 +22,10 @@ pub(crate) mod event {
     pub(crate) const PRUNED: &str = "LEDGER_PRUNED";
     pub(crate) const ERASED: &str = "DETAILS_ERASED";
     pub(crate) const ROTATED: &str = "KEYS_ROTATED";
+    pub(crate) const BUNDLED: &str = "BUNDLE_EXPORTED";
+    pub(crate) const SIGNED_IN: &str = "OPERATOR_SIGNED_IN";
+    pub(crate) const ACKNOWLEDGED: &str = "GROUP_ACKNOWLEDGED";
+    pub(crate) const MUTED: &str = "GROUP_MUTED";
     pub(crate) const RUN_STARTED: &str = "RUN_STARTED";
     pub(crate) const RUN_ENDED: &str = "AGENT_COMPLETE";
     pub(crate) const POLICY_LOADED: &str = "POLICY_LOADED";

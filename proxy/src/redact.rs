@@ -147,6 +147,7 @@ static TOKEN_SHAPES: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
         // A password in a URL, and a secret that a command line assigns.
         r"://[0-9A-Za-z._%-]*:[!-.0-?A-~]+@",
         r"(?:PASSWORD|PASSWD|SECRET|TOKEN|_KEY)=[!-~]+",
+        r"--(?:password|passwd|secret|token|api-key)[= ][!-~]+",
         // Paths that are themselves the credential: Telegram bots, and Slack and Discord webhooks.
         r"(?-u:\b)bot[0-9]{6,}:[0-9A-Za-z_-]{30,}",
         r"services/T[0-9A-Z]{6,}/B[0-9A-Z]{6,}/[0-9A-Za-z]{16,}",

@@ -33,6 +33,11 @@ pub(crate) fn inert_lines(text: &str) -> Cow<'_, str> {
     escape(text, |character| is_active(character) && !matches!(character, '\n' | '\t'))
 }
 
+/// The same for a page, Slack or a desktop's notices, which all read these three as markup.
+pub(crate) fn without_markup(text: &str) -> String {
+    inert(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
 fn escape(text: &str, is_escaped: impl Fn(char) -> bool) -> Cow<'_, str> {
     if !text.contains(&is_escaped) {
         return text.into();

@@ -16,7 +16,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from harness import Veda, eventually
 from origin import HOST, URL, HttpOrigin, configure
-from stage import reply, table
+from governed import reply, table
 
 RULES = (
     'approval_wait = "1ms"\n'

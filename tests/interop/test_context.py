@@ -8,7 +8,7 @@ import pytest
 from mcp_routes import NAME, allow, toml_rules
 from mcp_wire import StdioPeer
 from origin import EVERYTHING, URL
-from stage import code, draft
+from governed import code, draft
 
 pytest_plugins = ["stage", "mcp_wire"]
 

@@ -15,7 +15,7 @@ from ledgers import shared_books
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from origin import DENIED_HOST, HOST, HttpOrigin
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
-from stage import draft, reply, table
+from governed import draft, reply, table
 
 pytest_plugins = ["ledgers"]
 

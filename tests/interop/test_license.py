@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 from harness import HERE
 from origin import READS
-from stage import code, draft, table
+from governed import code, draft, table
 
 pytest_plugins = ["stage"]
 

@@ -11,7 +11,7 @@ import openai
 import pytest
 from harness import eventually
 from origin import EVERYTHING, HOST
-from stage import ANTHROPIC, CHAT, GEMINI, code, hang_up, reply, table
+from governed import ANTHROPIC, CHAT, GEMINI, code, hang_up, reply, table
 
 pytest_plugins = ["stage"]
 

@@ -3,7 +3,7 @@
 import pytest
 from harness import eventually
 from origin import EVERYTHING, READS, rule
-from stage import code, draft, table
+from governed import code, draft, table
 
 pytest_plugins = ["stage"]
 

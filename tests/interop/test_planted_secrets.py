@@ -7,7 +7,7 @@ import pytest
 from harness import program
 from ledgers import ITEM, OWN_KEY, shared_books
 from origin import DENIED_HOST, URL
-from stage import reply, table
+from governed import reply, table
 
 PLACES = [
     *("bearer", "header", "cookie", "basic", "query", "refused query", "json", "nested json"),

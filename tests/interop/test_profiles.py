@@ -7,7 +7,7 @@ import httpx
 import pytest
 from harness import eventually
 from origin import EVERYTHING, HOST, event_stream
-from stage import CHAT, code, table
+from governed import CHAT, code, table
 
 pytest_plugins = ["stage"]
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from harness import eventually
 from origin import rule
-from stage import CHAT, CHEAP, DEAD, DEAR, OPENAI, code, hang_up, reply, table
+from governed import CHAT, CHEAP, DEAD, DEAR, OPENAI, code, hang_up, reply, table
 
 pytest_plugins = ["stage"]
 

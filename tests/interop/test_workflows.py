@@ -8,7 +8,7 @@ import pytest
 from harness import BINARY, eventually
 from origin import EVERYTHING, URL, rule
 from providers.accounts import Stripe
-from stage import code, reply, table
+from governed import code, reply, table
 
 pytest_plugins = ["stage", "providers.operator"]
 

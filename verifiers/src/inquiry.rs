@@ -203,6 +203,13 @@ impl Inquiry {
         })
     }
 
+    /// An inquiry is stored, and a query or an answer may hold a credential.
+    pub fn mask(&mut self, mask: &dyn Fn(&str, &mut Value)) {
+        let exposed =
+            self.facts.iter_mut().filter(|(name, _)| ["query", "response"].contains(&name.as_str()));
+        exposed.for_each(|(_, fact)| mask("", fact));
+    }
+
     pub fn take_token(&mut self) -> Option<String> {
         self.token.take()
     }

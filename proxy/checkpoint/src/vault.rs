@@ -99,12 +99,13 @@ impl Vault {
     }
 
     /// Removes all but `blobs`, `snapshots` with their content, and what each workspace was last
-    /// saved as within `keep`. What is newer than an hour (or than `keep`) may be about to be named, and stays.
+    /// saved as within `keep`. What is newer than `grace` (or than `keep`) may be about to be named, and stays.
     pub fn sweep(
         &self,
         mut snapshots: HashSet<Digest>,
         mut blobs: HashSet<Digest>,
         keep: Duration,
+        grace: Duration,
     ) -> Result<(), Error> {
         let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
         let is_older = |entry: &fs::DirEntry, age| {
@@ -137,10 +138,7 @@ impl Vault {
         {
             let is_named = Digest::parse(entry.file_name().as_encoded_bytes())
                 .is_some_and(|digest| blobs.contains(&digest));
-            if is_named
-                || !is_older(&entry, keep.min(Duration::from_secs(3600)))
-                || fs::remove_file(entry.path()).is_err()
-            {
+            if is_named || !is_older(&entry, keep.min(grace)) || fs::remove_file(entry.path()).is_err() {
                 kept += entry.metadata().map_or(0, |found| found.len());
             }
         }

@@ -115,6 +115,10 @@ impl Presented {
             .is_some_and(|signature| key.verifies(self.signed_bytes().as_bytes(), signature))
     }
 
+    pub fn bears_hmac_of(&self, key: &HmacKey) -> bool {
+        self.text("hmac").is_some_and(|tag| key.verifies(&[self.signed_bytes().as_bytes()], tag.as_bytes()))
+    }
+
     /// Every fault that can be found without the store: shape and age, then signature, then HMAC.
     pub fn check(&self, signer: &PublicKey, hmac: &HmacKey, now: Timestamp) -> Vec<Fault> {
         let mut faults = self.shape_faults();
@@ -125,10 +129,7 @@ impl Presented {
                     .because("`signature` was not made over this envelope with the source agent's key"),
             );
         }
-        if !self
-            .text("hmac")
-            .is_some_and(|tag| hmac.verifies(&[self.signed_bytes().as_bytes()], tag.as_bytes()))
-        {
+        if !self.bears_hmac_of(hmac) {
             faults
                 .push(Code::HmacInvalid.because("`hmac` was not made over this envelope with this HMAC key"));
         }
@@ -201,7 +202,7 @@ pub struct Fault {
     pub reason: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::IntoStaticStr)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Code {
     HandoffInvalid,

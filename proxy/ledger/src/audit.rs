@@ -101,9 +101,27 @@ impl Audit<'_> {
             .collect::<io::Result<_>>()?;
         let (mut reports, followed): (Vec<_>, BTreeSet<_>) = checked.into_iter().unzip();
         for stream in followed.into_iter().flatten() {
-            if let Err(place) = reports.binary_search_by(|report| report.stream.cmp(&stream)) {
-                let state = tampered(1, "the stream is missing, though a later one follows it");
-                reports.insert(place, StreamReport { stream, records: 0, unproven: 0, live: false, state });
+            match reports
+                .binary_search_by(|report| report.stream.cmp(&stream))
+                .map(|place| reports.get_mut(place))
+            {
+                // A stream is followed only once it has a tree head.
+                Ok(Some(report))
+                    if matches!(report.state, StreamState::Open { .. })
+                        && report.unproven == report.records
+                        && !report.live =>
+                {
+                    report.state = tampered(
+                        report.records + 1,
+                        "its tree head is missing, though a later stream follows it",
+                    );
+                }
+                Ok(_) => {}
+                Err(place) => {
+                    let state = tampered(1, "the stream is missing, though a later one follows it");
+                    reports
+                        .insert(place, StreamReport { stream, records: 0, unproven: 0, live: false, state });
+                }
             }
         }
         Ok(reports)
@@ -121,7 +139,7 @@ impl Audit<'_> {
         let observe = |lines: &[&[u8]]| (self.progress)(lines.iter().map(|line| line.len() as u64 + 1).sum());
         let walk =
             Walk { layout: self.layout, keyring: &self.keyring, checks_seals: true, observe: &observe };
-        let Walked { mut state, chain, proven, opening, .. } = walk.run(&stream, &heads)?;
+        let Walked { mut state, chain, proven, opening, whole_bytes, .. } = walk.run(&stream, &heads)?;
         let records = chain.tree.size();
         tombstones.extend(self.layout.note(Kind::Tombstone, &stream)?);
         let has_heads = opening.as_ref().is_some_and(|opening| opening.format > 1);
@@ -137,6 +155,9 @@ impl Audit<'_> {
             ),
             StreamState::Closed if has_heads && !was_open && proven < records => {
                 tampered(proven + 1, "the stream is closed, but no tree head covers this line")
+            }
+            StreamState::Closed if self.layout.length(&stream) != whole_bytes && tombstones.is_empty() => {
+                tampered(records, "its archive states another length")
             }
             state => state,
         };

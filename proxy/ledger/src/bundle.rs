@@ -159,9 +159,11 @@ impl Bundle {
     }
 }
 
-/// Whether a document that has a `bundle_hmac` has the right one.
+/// Whether a document that is an older bundle has the right `bundle_hmac`.
 pub fn has_valid_hmac(bundle: &Value, key: &HmacKey) -> bool {
-    let (Some(members), Some(tag)) = (bundle.as_object(), bundle.get("bundle_hmac")) else { return true };
+    let is_bundle = ["bundle_hmac", "bundle_id", "span_count"].iter().any(|name| bundle.get(name).is_some());
+    let Some(members) = bundle.as_object().filter(|_| is_bundle) else { return true };
+    let tag = members.get("bundle_hmac").unwrap_or(&Value::Null);
     key.verifies(
         &[canonical::without(members, &["bundle_hmac"]).as_bytes()],
         tag.as_str().unwrap_or_default().as_bytes(),

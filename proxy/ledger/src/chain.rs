@@ -182,7 +182,7 @@ impl<'a, Metadata> Entry<'a, Metadata> {
 }
 
 pub(crate) const GENESIS: &str = "GENESIS";
-pub(crate) const OPENED: &str = "STREAM_OPENED";
+pub const OPENED: &str = "STREAM_OPENED";
 pub const CLOSED: &str = "STREAM_CLOSED";
 const HMAC_OPENS: &[u8] = b",\"hmac\":\"";
 const HMAC_CLOSES: &[u8] = b"\"}";

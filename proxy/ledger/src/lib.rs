@@ -18,7 +18,7 @@ mod walk;
 mod writer;
 
 pub use audit::{Audit, Finding, Keyring, StreamReport, StreamState, verify_spans};
-pub use chain::{CLOSED, Entry, Status, member, timestamp};
+pub use chain::{CLOSED, Entry, OPENED, Status, member, timestamp};
 pub use layout::Layout;
 pub use note::{Kind, Note, TreeHead};
 pub use read::{Line, Lines};

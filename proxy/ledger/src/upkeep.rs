@@ -52,7 +52,7 @@ impl Upkeep<'_> {
                 }
                 // Not even the opening record was written.
                 (StreamState::Open { .. }, None) => {
-                    drop(if_found(fs::remove_dir_all(self.layout.folder(&stream)))?)
+                    if_found(fs::remove_dir_all(self.layout.folder(&stream))).map(drop)?
                 }
             }
             if walked.opening.is_some() {

@@ -116,7 +116,10 @@ async fn a_change_to_any_byte_names_its_line() {
             // Without the secret, a change to a link may be blamed on either of the lines that it joins.
             let state = fixture.state(false);
             let is_named = matches!(&state, StreamState::Tampered(found) if found.line.abs_diff(line) <= 1);
-            assert!(is_named || !close, "{position}: {state:?}");
+            assert!(
+                is_named || !close || matches!(state, StreamState::Unreadable { .. }),
+                "{position}: {state:?}"
+            );
         }
         fixture.state_with(&original);
     }

@@ -1,14 +1,16 @@
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Format, Places};
-use crate::environment::{operator_name, usage};
+use crate::environment::operator_name;
 use crate::gateway::{Gateway, Threads};
 use crate::records::event;
-use crate::review::{CallDetail, Review, Subject, rule_for};
-use crate::store::{OPEN_FOR, ToolChange, now};
+use crate::review::approval::{add_rules, answer, open_key};
+use crate::review::authoring::narrowest_rule;
+use crate::review::{CallDetail, Review};
+use crate::store::ToolChange;
 use crate::terminal::{inert, inert_lines, say_json};
 use crate::watch::POLL_INTERVAL;
 
@@ -40,14 +42,12 @@ pub(super) struct Reject {
 
 impl Approve {
     pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
-        let setup = places.operator_setup("approve")?;
-        let location = setup.location.clone();
-        let (report, text) = setup.run(Threads::One, async |gateway| {
+        let (report, text) = places.operator_setup("approve")?.run(Threads::One, async |gateway| {
             let changes = gateway.store.tool_changes()?;
             if let Some(change) = changes.iter().find(|change| change.name() == self.id) {
                 return self.accept(gateway, change);
             }
-            let call = find(gateway, &self.id)?;
+            let call = Review::open(&gateway.home)?.named_call(&self.id)?;
             if call.change.is_some() {
                 let change = changes.iter().find(|change| Some(change.id()) == call.change);
                 return self.accept(gateway, change.context("the tool was approved, or has changed again")?);
@@ -57,12 +57,9 @@ impl Approve {
             text.extend(rule.as_ref().map(|rule| format!("\n{rule}")));
             match &rule {
                 None if self.dry_run => drop(open_key(&call)?),
-                None => answer(gateway, &call, true)?,
+                None => answer(gateway, &call, true, &operator_name())?,
                 Some(_) if self.dry_run => {}
-                Some(rule) => {
-                    location.append(rule)?;
-                    record(gateway, event::RULE_ADDED, &call.record.call)?;
-                }
+                Some(rule) => add_rules(gateway, rule, &operator_name(), Some(&call.record.call))?,
             }
             Ok((
                 json!({ "call": call.record, "args": call.args, "rule": rule, "approved": !self.dry_run }),
@@ -76,7 +73,7 @@ impl Approve {
         let diff = diff(change)?;
         if !self.dry_run {
             ensure!(gateway.store.accept_tool(change)?, "the tool has just changed again");
-            record(gateway, event::TOOL_ACCEPTED, &change.name())?;
+            gateway.act(event::TOOL_ACCEPTED, &operator_name(), &change.name())?;
         }
         let text = format!("{}\n{diff}", inert(&change.name()));
         Ok((
@@ -89,8 +86,8 @@ impl Approve {
 impl Reject {
     pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
         let call = places.operator_setup("reject")?.run(Threads::One, async |gateway| {
-            let call = find(gateway, &self.id)?;
-            answer(gateway, &call, false).map(|()| call)
+            let call = Review::open(&gateway.home)?.named_call(&self.id)?;
+            answer(gateway, &call, false, &operator_name()).map(|()| call)
         })?;
         conclude(
             &self.format,
@@ -101,49 +98,12 @@ impl Reject {
     }
 }
 
-fn find(gateway: &Gateway, id: &str) -> Result<CallDetail> {
-    let review = Review::open(&gateway.home)?;
-    let Subject::Call(call) = review.resolve(id)? else { bail!(usage!("`{id}` is not a call")) };
-    review.call(call)
-}
-
-fn asked_at(call: &CallDetail) -> Result<i64> {
-    Ok(call.record.time.parse::<jiff::Timestamp>()?.as_millisecond())
-}
-
-fn open_key(call: &CallDetail) -> Result<&str> {
-    ensure!(
-        now() - asked_at(call)? < OPEN_FOR,
-        "this call is over an hour old; have the agent send it again"
-    );
-    call.approval_key.as_deref().context(
-        "this call waits for no answer: it was sent, or a rule denies it, or its body was never read (a `hold` rule reads it)",
-    )
-}
-
-fn answer(gateway: &Gateway, call: &CallDetail, is_approved: bool) -> Result<()> {
-    let note =
-        || record(gateway, if is_approved { event::APPROVED } else { event::REJECTED }, &call.record.call);
-    let is_open =
-        gateway.store.answer(open_key(call)?, asked_at(call)?, is_approved, &operator_name(), note)?;
-    ensure!(is_open, "this call was approved already, and that approval has been used");
-    Ok(())
-}
-
-fn record(gateway: &Gateway, event: &str, subject: &str) -> std::io::Result<()> {
-    gateway.act(event, &operator_name(), subject)
-}
-
 fn lasting_rule(call: &CallDetail) -> Result<String> {
-    ensure!(
-        matches!(call.record.code.as_deref(), Some("NO_MATCHING_RULE" | "CHECKPOINT_UNAVAILABLE")),
-        "an added rule would not help: `hold` and `deny` beat `allow`, so edit the rule that stopped this call"
-    );
     ensure!(
         call.query.is_none(),
         "a rule for this URL would allow any query; write one with a `when` by hand"
     );
-    rule_for(&call.record)
+    narrowest_rule(&call.record)
 }
 
 fn describe(call: &CallDetail) -> String {

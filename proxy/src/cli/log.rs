@@ -130,7 +130,7 @@ pub(super) fn instant(text: &str) -> Option<Timestamp> {
     text.trim().parse().ok().or_else(local)
 }
 
-pub(super) fn moment(text: &str) -> Result<Timestamp, &'static str> {
+pub(crate) fn moment(text: &str) -> Result<Timestamp, &'static str> {
     let text = text.trim();
     let ago = || {
         Timestamp::now()

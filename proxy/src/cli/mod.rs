@@ -2,6 +2,7 @@
 
 mod approve;
 mod connect;
+mod console;
 mod demo;
 mod doctor;
 mod exec;
@@ -31,6 +32,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
+pub(crate) use self::log::moment;
 use crate::config::{Config, Location, Mistakes};
 use crate::environment::{Environment, Usage, usage};
 use crate::gateway::Setup;
@@ -70,6 +72,7 @@ enum Command {
     Marker(verify::Marker),
     Approve(approve::Approve),
     Reject(approve::Reject),
+    Console(console::Console),
     Halt(halt::Halt),
     Resume(halt::Resume),
     #[command(subcommand)]
@@ -106,6 +109,7 @@ pub fn main() -> ExitCode {
         Command::Marker(command) => command.run(&places),
         Command::Approve(command) => command.run(&places),
         Command::Reject(command) => command.run(&places),
+        Command::Console(command) => command.run(&places),
         Command::Halt(command) => command.run(&places),
         Command::Resume(command) => command.run(&places),
         Command::Policy(command) => command.run(&places),
@@ -123,7 +127,13 @@ pub fn main() -> ExitCode {
             return ExitCode::from(141);
         }
         tell!("veda: {}", format!("{error:#}").trim_end());
-        ExitCode::from(if error.is::<Usage>() || error.is::<Mistakes>() { 2 } else { 1 })
+        ExitCode::from(
+            if error.is::<Usage>() || error.is::<crate::review::Unknown>() || error.is::<Mistakes>() {
+                2
+            } else {
+                1
+            },
+        )
     })
 }
 

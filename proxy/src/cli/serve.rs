@@ -7,9 +7,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use super::{AgentOptions, Places, address};
+use crate::console::Console;
 use crate::gateway::{Gateway, Threads};
 use crate::http::Proxy;
-use crate::http::admin::Admin;
 use crate::http::server::Listener;
 use crate::launch::termination;
 use crate::pipeline::Admits;
@@ -22,7 +22,7 @@ pub(super) struct Serve {
     /// The proxy's address; port 0 picks one
     #[arg(long, default_value = "127.0.0.1:3128", value_name = "ADDR", value_parser = address)]
     listen: SocketAddr,
-    /// The address for /health and /ready
+    /// The address for /health, /ready, /metrics and the console
     #[arg(long, default_value = "127.0.0.1:3100", value_name = "ADDR", value_parser = address)]
     admin: SocketAddr,
     #[command(flatten)]
@@ -44,7 +44,7 @@ impl Serve {
             let (stop, proxy) = (termination(), Proxy::new(gateway, &self.options.agent, admits)?);
             let ready = json!({ "proxy": listener.address, "admin": admin.address, "ca": proxy.interception.certificate.to_string_lossy() });
             listener.serve(proxy)?;
-            Admin::serve(admin, gateway)?;
+            Console::serve(admin, gateway, None)?;
             tell!("veda: only what is sent through the proxy is watched: not direct connections, and not the agent's own files");
             say_json(&ready)?;
             stop.await;

@@ -44,7 +44,7 @@ impl Status {
         let (halts, processes, streams) = (store.halts()?, store.live_processes()?, home.ledger().streams()?);
         let changed_tools: Vec<_> = store.tool_changes()?.iter().map(|change| change.name()).collect();
         let bytes: u64 = streams.iter().map(|stream| home.ledger().footprint(stream).0).sum();
-        let mode = if environment.is_production { "production" } else { "development" };
+        let mode = environment.mode();
         if self.format.json {
             say_json(&json!({
                 "version": env!("CARGO_PKG_VERSION"),

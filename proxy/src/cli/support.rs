@@ -83,7 +83,11 @@ fn keys_in(text: &str) -> Option<BTreeMap<String, usize>> {
             _ => vec![&value],
         };
         let keys = tables.into_iter().filter_map(toml::Value::as_table).flat_map(toml::Table::keys);
-        for key in keys.map(|key| format!("{section}.{key}")).chain([section.clone()]) {
+        let known = |key: &str| {
+            if crate::config::SCHEMA.contains(&format!("\"{key}\": {{")) { key } else { "(unknown)" }
+                .to_owned()
+        };
+        for key in keys.map(|key| format!("{}.{}", known(&section), known(key))).chain([known(&section)]) {
             *counts.entry(key).or_default() += 1;
         }
     }

@@ -28,6 +28,7 @@ pub(crate) use self::diagnostic::Mistakes;
 pub(crate) use self::recipes::Recipes;
 pub(crate) use self::reload::Reloader;
 pub(crate) use self::secret::Secret;
+use crate::console::{ConsoleSection, OperatorSection, Operators};
 use crate::custody::{Custody, LedgerSection};
 use crate::effects::retention::{CheckpointsSection, Retention};
 use crate::environment::usage;
@@ -42,6 +43,7 @@ pub(crate) struct Config {
     pub(crate) workflows: Vec<Workflow>,
     pub(crate) recipes: Recipes,
     pub(crate) agents: Agents,
+    pub(crate) operators: Operators,
     pub(crate) upstream: Upstream,
     pub(crate) credentials: Credentials,
     pub(crate) retention: Retention,
@@ -84,6 +86,8 @@ struct File {
     credential: BTreeMap<Text, CredentialSection>,
     checkpoints: CheckpointsSection,
     ledger: LedgerSection,
+    operator: BTreeMap<Text, OperatorSection>,
+    console: ConsoleSection,
 }
 
 /// Where the configuration is, or would be.
@@ -138,16 +142,34 @@ impl Location {
 
     /// Adds `sections` to the end of the file, which starts as the starter policy if it is new.
     pub(crate) fn append(&self, sections: &str) -> Result<()> {
-        let existing = if self.path.exists() { self.read()? } else { STARTER.to_owned() };
-        let sections = if existing.contains("\r\n") {
-            format!("\n{sections}").replace('\n', "\r\n")
-        } else {
-            format!("\n{sections}")
-        };
-        let text = format!("{existing}{}{sections}", if existing.ends_with('\n') { "" } else { "\n" });
-        Config::compile(&self.path, &text)?;
-        crate::home::replace_file(&self.path, text.as_bytes())
+        crate::home::replace_file(&self.path, self.with_rules(sections)?.1.as_bytes())
     }
+
+    /// The configuration, and its text, as it would be with more rules and nothing else.
+    pub(crate) fn with_rules(&self, rules: &str) -> Result<(Config, String)> {
+        let added: toml::Table = rules.parse().map_err(|error: toml::de::Error| {
+            Mistakes::new(Path::new("the draft"), rules, vec![error.into()])
+        })?;
+        anyhow::ensure!(
+            added.len() == 1 && added.contains_key("rule"),
+            usage!("only [[rule]] sections can be added")
+        );
+        let text = with_sections(&if self.path.exists() { self.read()? } else { STARTER.to_owned() }, rules);
+        Ok((Config::compile(&self.path, &text)?, text))
+    }
+}
+
+/// A TOML file with more at its end, in its own line ends.
+pub(crate) fn with_sections(existing: &str, sections: &str) -> String {
+    let gap = if existing.is_empty() {
+        ""
+    } else if existing.ends_with('\n') {
+        "\n"
+    } else {
+        "\n\n"
+    };
+    let added = format!("{gap}{}", sections.replace("\r\n", "\n"));
+    format!("{existing}{}", if existing.contains("\r\n") { added.replace('\n', "\r\n") } else { added })
 }
 
 impl Config {
@@ -195,6 +217,7 @@ impl Config {
             agents = Agents::load(&file.agent, &file.issuer, &mut inputs),
             upstream = Upstream::configure(&file.upstream, &mut inputs),
             credentials = Credentials::load(&file.credential, &mut inputs),
+            operators = Operators::load(&file.operator, &file.console, file.issuer.keys().map(|name| name.get_ref().as_str()).collect(), &mut inputs),
             custody = Custody::configure(&file.ledger),
             retention = Retention::configure(&file.checkpoints),
             channels = file.notify.iter().map(|section| Channel::load(section, &mut inputs)).collect::<Result<_, _>>(),
@@ -253,3 +276,4 @@ const APPROVAL_WAIT: std::time::Duration = std::time::Duration::from_secs(45);
 
 /// The policy that applies where there is no file, and what `veda init` writes.
 pub(crate) const STARTER: &str = include_str!("starter.toml");
+pub(crate) const SCHEMA: &str = include_str!("schema.json");

@@ -35,6 +35,11 @@ pub(crate) fn erase(
         blank(&layout.details(stream), &places.calls)?;
     }
     let still_undoable = gateway.store.forget_jobs(&places.calls, gives_up_undo)?;
+    // Another process may have saved something that it has yet to name.
+    let is_alone = gateway.store.live_processes()?.len() == 1;
+    (gives_up_undo && is_alone)
+        .then(|| crate::effects::retention::collect(gateway, std::time::Duration::ZERO))
+        .transpose()?;
     Ok(Erased { calls: places.calls.len(), still_undoable })
 }
 
@@ -48,6 +53,7 @@ pub(super) fn erase_streams(gateway: &Gateway, time: SystemTime, by: &str) -> Re
             fs::remove_file(layout.details(&stream))?;
         }
     }
+    gateway.store.expire_jobs(gateway.config.load().retention.keep)?;
     Ok(gateway.store.forget_jobs_before(jiff::Timestamp::try_from(time)?.as_millisecond())?)
 }
 

@@ -45,14 +45,14 @@ impl Retention {
 pub(crate) fn with_room<T>(gateway: &Gateway, save: impl Fn() -> Result<T>) -> Result<T> {
     save().or_else(|error| match error.downcast_ref() {
         Some(veda_checkpoint::Error::OverQuota(_) | veda_checkpoint::Error::DiskLow(_)) => {
-            collect(gateway).and_then(|()| save())
+            collect(gateway, GRACE).and_then(|()| save())
         }
         _ => Err(error),
     })
 }
 
-/// Expires old checkpoints, and removes what nothing needs any more. Blocks.
-fn collect(gateway: &Gateway) -> Result<()> {
+/// Expires old checkpoints, and removes what nothing needs any more. What is newer than `grace` may be about to be needed, and stays. Blocks.
+pub(crate) fn collect(gateway: &Gateway, grace: Duration) -> Result<()> {
     let (keep, vault) = (gateway.config.load().retention.keep, gateway.vault());
     gateway.store.expire_jobs(keep)?;
     let (mut snapshots, mut blobs) = (HashSet::new(), HashSet::new());
@@ -64,7 +64,7 @@ fn collect(gateway: &Gateway) -> Result<()> {
             blobs.extend([plan.before, plan.after].into_iter().flatten().flat_map(super::api::State::digests))
         }
     })?;
-    Ok(vault.sweep(snapshots, blobs, keep)?)
+    Ok(vault.sweep(snapshots, blobs, keep, grace)?)
 }
 
 /// The same, at most once an hour across all processes.
@@ -72,5 +72,7 @@ pub(crate) fn collect_if_due(gateway: &Gateway) -> Result<()> {
     let period = gateway.config.load().retention.keep.min(Duration::from_secs(3600));
     let is_due =
         gateway.home.join("checkpoints").is_dir() && gateway.home.is_due("checkpoints/collected", period);
-    if is_due { collect(gateway) } else { Ok(()) }
+    if is_due { collect(gateway, GRACE) } else { Ok(()) }
 }
+
+const GRACE: Duration = Duration::from_secs(3600);

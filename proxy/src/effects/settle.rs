@@ -47,6 +47,7 @@ impl Guarded {
                 });
             if let Some((recipe, reply)) = &answer {
                 plan.inquiry.note_answer(recipe, reply, now());
+                plan.inquiry.mask(&masker(&gateway));
             }
             (job.state, job.due_at) =
                 if is_rejected { (JobState::Unchanged, None) } else { (JobState::Pending, Some(now())) };

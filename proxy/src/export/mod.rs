@@ -4,7 +4,7 @@ pub(crate) mod otlp;
 mod rows;
 
 use std::collections::BTreeMap;
-use std::io;
+use std::io::Write;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,8 @@ impl Default for Cursor {
 }
 
 impl Cursor {
+    /// The offset of a stream that will have no more.
+    pub(crate) const FINISHED: u64 = u64::MAX;
     /// The next stretch of `stream` in `format`, and where it ends; nothing, if there is no more. The
     /// caller moves the cursor once the stretch is delivered, so a crash can repeat a span but not lose one.
     pub(crate) fn next(
@@ -49,7 +51,7 @@ impl Cursor {
         format: Format,
     ) -> Result<Option<(Vec<u8>, u64)>> {
         let (start, length) = (self.offsets.get(stream).copied().unwrap_or_default(), layout.length(stream));
-        if start == length {
+        if start == length || start == Self::FINISHED {
             return Ok(None);
         }
         // A power cut has taken lines that were exported before they were synced.
@@ -58,17 +60,16 @@ impl Cursor {
         while lines.offset() - start < STRETCH_BYTES
             && let Some(line) = lines.next_whole()?
         {
-            let span = || {
-                serde_json::from_slice::<Span<'_>>(line)
-                    .map_err(|error| io::Error::other(format!("{stream} has a damaged line: {error}")))
-            };
-            match format {
-                Format::Jsonl => out.extend_from_slice(line),
-                Format::Ocsf => serde_json::to_writer(&mut out, &rows::ocsf(&span()?))?,
-                Format::Csv => rows::write_csv(&mut out, &span()?)?,
-                Format::Otlp => traces.extend(otlp::span(&span()?)),
+            let span = (format != Format::Jsonl).then(|| serde_json::from_slice::<Span<'_>>(line));
+            match (format, span) {
+                (_, Some(Err(error))) => {
+                    tell!("veda: a damaged line of {stream} is left out ({error}); see `veda ledger verify`")
+                }
+                (Format::Ocsf, Some(Ok(span))) => writeln!(out, "{}", rows::ocsf(&span))?,
+                (Format::Csv, Some(Ok(span))) => rows::write_csv(&mut out, &span)?,
+                (_, Some(Ok(span))) => traces.extend(otlp::span(&span)),
+                (_, None) => out.extend(line.iter().chain(b"\n")),
             }
-            out.extend(matches!(format, Format::Jsonl | Format::Ocsf).then_some(b'\n'));
         }
         if !traces.is_empty() {
             out = format!("{}\n", otlp::request(traces)).into();

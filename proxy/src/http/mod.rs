@@ -1,6 +1,5 @@
 //! The HTTP front end: requests become calls, and refusals become responses.
 
-pub(crate) mod admin;
 mod connect;
 mod context;
 pub(crate) mod decode;

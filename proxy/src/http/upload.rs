@@ -80,6 +80,16 @@ impl Upload {
         self.read_while(|_| true).await.map(|()| self.held.clone())
     }
 
+    /// The same, for a body that is meant for veda itself.
+    pub(crate) async fn hold_at_most(&mut self, bytes: u64) -> Result<Bytes, Refusal> {
+        match self.declared_length() {
+            Some(length) if length <= bytes => self.hold().await,
+            _ => {
+                Err(Code::BodyTooLarge.because(format!("the body needs a Content-Length of at most {bytes}")))
+            }
+        }
+    }
+
     /// The whole body if it is small enough to hold. A larger one is still sent in full.
     pub(crate) async fn hold_if_small(&mut self) -> Result<Option<Bytes>, Refusal> {
         if self.declared_length().is_none_or(|length| length <= MAX_HELD_BYTES) {

@@ -65,6 +65,24 @@ pub(crate) fn tool_as(intake: &mut Intake, recognised: Option<Recognised>) {
     }
 }
 
+/// As the operation of that name, if a recipe for the call's host has one.
+pub(crate) fn as_named(intake: &mut Intake, name: &str) {
+    let recipes = intake.call.http.iter().flat_map(|http| intake.caller.config.recipes.at(&http.endpoint));
+    let found =
+        recipes.flat_map(|recipe| &recipe.operations).find(|operation| *operation.name == *name).cloned();
+    if let Some(operation) = found {
+        (intake.call.operation, intake.call.effect) = (operation.name.clone(), effect_of(operation.effect));
+    }
+}
+
+fn effect_of(effect: veda_verifiers::Effect) -> Effect {
+    match effect {
+        veda_verifiers::Effect::Read => Effect::Read,
+        veda_verifiers::Effect::Reversible => Effect::Reversible,
+        veda_verifiers::Effect::Irreversible => Effect::Irreversible,
+    }
+}
+
 pub(crate) fn set(intake: &mut Intake, operation: &str, is_read: bool) {
     if *intake.call.operation != *operation {
         intake.call.operation = operation.into();
@@ -75,11 +93,7 @@ pub(crate) fn set(intake: &mut Intake, operation: &str, is_read: bool) {
 
 fn adopt(intake: &mut Intake, recognised: Recognised) {
     intake.call.operation = recognised.operation.name.clone();
-    intake.call.effect = match recognised.effect(intake.call.args.json()) {
-        veda_verifiers::Effect::Read => Effect::Read,
-        veda_verifiers::Effect::Reversible => Effect::Reversible,
-        veda_verifiers::Effect::Irreversible => Effect::Irreversible,
-    };
+    intake.call.effect = effect_of(recognised.effect(intake.call.args.json()));
     intake.recognised = Some(recognised);
 }
 

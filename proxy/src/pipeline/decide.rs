@@ -46,12 +46,7 @@ pub(super) async fn decide(case: &mut Case, _: &Validated) -> Result<Decided, Re
         case.risk = risk::assess(case, policy.effect(&case.intake.call)).await?;
         case.intake.call.risk = case.risk.score;
     }
-    let call = &case.intake.call;
-    let granted = match case.intake.shell.as_deref() {
-        Some(line) => line.as_ref().map_err(Refusal::clone).and_then(|line| line.decide(policy, call)),
-        None => policy.decide(call).map_err(Refusal::from),
-    };
-    let grant = match granted {
+    let grant = match grant_for(&case.intake) {
         Ok(grant) => grant,
         // A person has named this very host.
         Err(refusal) if refusal.code == Code::NoMatchingRule && case.approver.is_some() => {
@@ -118,4 +113,13 @@ pub(super) async fn decide(case: &mut Case, _: &Validated) -> Result<Decided, Re
     case.gates.budget_cleared = priced.as_ref().is_ok_and(Vec::is_empty);
     let charges = priced.or_else(|refusal| case.object(refusal).map(|()| Vec::new()))?;
     Ok(Decided { route, accepts_no_undo, reach, stamps: grant.stamps, charges, _sealed: () })
+}
+
+/// What the rules alone say.
+pub(crate) fn grant_for(intake: &super::Intake) -> Result<Grant, Refusal> {
+    let (policy, call) = (&intake.caller.config.policy, &intake.call);
+    match intake.shell.as_deref() {
+        Some(line) => line.as_ref().map_err(Refusal::clone)?.decide(policy, call),
+        None => Ok(policy.decide(call)?),
+    }
 }

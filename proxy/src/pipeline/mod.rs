@@ -42,6 +42,7 @@ use veda_policies::workflow::Step;
 
 pub(crate) use self::budget::Settlements;
 pub(crate) use self::context::govern as govern_context;
+pub(crate) use self::decide::grant_for;
 pub(crate) use self::forward::{Completion, Meter, Oversight, Permit, Tool};
 pub(crate) use self::govern::Governor;
 pub(crate) use self::identify::{Admits, Caller, Identity};
@@ -253,6 +254,8 @@ impl Case {
         if !self.gateway.observes {
             return Err(refusal);
         }
+        // So that a draft's conditions can be tried on it.
+        self.intake.decode_for_the_record();
         self.overlooked.get_or_insert(refusal);
         Ok(())
     }

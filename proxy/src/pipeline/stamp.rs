@@ -70,6 +70,7 @@ pub(super) fn stamp(case: &mut Case, decided: &Decided) -> Option<Stamp> {
     };
     let marker = decided.stamps.then(|| marker::from_tag(&case.gateway.keys.markers.tag(&subject)));
     let (mut inquiry, stamped) = Inquiry::open(recognised, &sent, marker, now())?;
+    inquiry.mask(&crate::effects::masker(&case.gateway));
     let edits = stamped.and_then(|stamped| edit(case, stamped));
     if edits.is_none() {
         inquiry.marker = None;

@@ -167,7 +167,8 @@ impl<'a> Batch<'a> {
                 verified_at,
                 self.stream,
                 kind,
-                risk
+                risk,
+                call.approver
             ])?;
         }
         let mut add = self.transaction.prepare_cached(ADD_KIND)?;
@@ -266,6 +267,7 @@ impl CallRecord {
         self.operation = envelope.payload.context.into_owned();
         self.effect = envelope.payload.data.effect.to_owned();
         self.parent = envelope.payload.data.parent.map(str::to_owned);
+        self.approver = envelope.payload.data.approver;
         self.phase = envelope.phase.to_owned();
         self.decision = decision.to_owned();
         self.rule = metadata.rule;
@@ -278,7 +280,7 @@ pub(super) const SERIES: [&str; 7] =
 
 /// A call's spans may be in several streams, which are indexed in any order. It belongs to the one with its intent.
 const UPSERT: &str = "
-INSERT INTO calls VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22)
+INSERT INTO calls VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22, ?23)
 ON CONFLICT (id) DO UPDATE SET
   time = coalesce(?2, time), run = coalesce(?3, run), agent = coalesce(?4, agent), task = coalesce(?5, task),
   target = coalesce(?6, target), operation = coalesce(?7, operation), effect = coalesce(?8, effect),
@@ -286,7 +288,8 @@ ON CONFLICT (id) DO UPDATE SET
   outcome = coalesce(?12, outcome), status = coalesce(?13, status), verdict = iif(?19 > coalesce(verified_at, ''), ?14, verdict),
   confidence = iif(?19 > coalesce(verified_at, ''), ?15, confidence),
   verified_at = iif(?19 > coalesce(verified_at, ''), ?19, verified_at), parent = coalesce(?16, parent), phase = coalesce(?17, phase),
-  spans = spans || ?18, stream = iif(?9 IS NULL, stream, ?20), kind = coalesce(?21, kind), risk = max(?22, risk)";
+  spans = spans || ?18, stream = iif(?9 IS NULL, stream, ?20), kind = coalesce(?21, kind), risk = max(?22, risk),
+  approver = coalesce(?23, approver)";
 
 const ADD_KIND: &str = "
 INSERT INTO kinds VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)

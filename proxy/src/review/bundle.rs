@@ -52,7 +52,7 @@ impl Review {
     }
 
     /// Waits a moment for a live stream's tree head to cover the newest lines. Blocks.
-    pub(crate) fn bundle(&mut self, gateway: &Gateway, subject: &Subject) -> Result<Bundle> {
+    pub(crate) fn bundle(&mut self, gateway: &Gateway, subject: &Subject, by: &str) -> Result<Bundle> {
         let places = self.places(&subject.clone().into())?;
         let keys = crate::keys::Keys::keyring(&gateway.home, &gateway.environment)?.public;
         let (mut streams, started) = (Vec::new(), Instant::now());
@@ -79,6 +79,24 @@ impl Review {
         let mut details: Vec<_> =
             self.details_in(places.offsets.keys(), &places.calls)?.into_values().collect();
         details.sort_by_key(|detail| detail.call);
+        // The signature must not vouch for evidence that the chain does not.
+        let lines = streams.iter().flat_map(|excerpt| &excerpt.records);
+        let digests: HashSet<_> =
+            lines.filter_map(|record| veda_ledger::member(record.line.as_bytes(), "evidence")).collect();
+        for detail in &details {
+            let evidence = [
+                detail.evidence.as_ref().map(serde_json::to_vec),
+                detail.dossier.as_ref().map(serde_json::to_vec),
+            ];
+            if evidence
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(|bytes| !digests.contains(gateway.keys.digest(&bytes).as_bytes()))
+            {
+                bail!("TAMPERED: the evidence of {} does not match its digest in the ledger", detail.call);
+            }
+        }
         let sealer = gateway.keys.sealer.load();
         let others = keys.iter().filter(|key| *key != sealer.public_key());
         let mut bundle = Bundle {
@@ -98,6 +116,7 @@ impl Review {
             signature: String::new(),
         };
         bundle.sign(&sealer)?;
+        gateway.act(crate::records::event::BUNDLED, by, &format!("{} {}", subject.kind(), subject.id()))?;
         Ok(bundle)
     }
 }

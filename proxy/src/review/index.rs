@@ -142,7 +142,7 @@ CREATE TABLE streams (number INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NU
 CREATE TABLE runs (id TEXT PRIMARY KEY, agent TEXT NOT NULL, time TEXT NOT NULL, stream);
 CREATE TABLE calls (
   position INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB NOT NULL UNIQUE, time, run, agent, task, target, operation, effect,
-  decision, code, rule, outcome, status, verdict, confidence, parent, phase, spans, verified_at, stream, kind, risk
+  decision, code, rule, outcome, status, verdict, confidence, parent, phase, spans, verified_at, stream, kind, risk, approver
 );
 CREATE TABLE verifications (id BLOB NOT NULL, subject TEXT NOT NULL, time TEXT NOT NULL);
 CREATE TABLE acts (subject NOT NULL, event, agent, time, spans, stream);

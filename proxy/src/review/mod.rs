@@ -1,10 +1,15 @@
 //! Questions about what was recorded. Readers keep the index up to date; the proxy never touches it.
 
+pub(crate) mod approval;
+pub(crate) mod authoring;
 mod batch;
 mod bundle;
 mod filter;
+mod history;
+mod inbox;
 mod index;
-mod proposal;
+mod stages;
+
 mod query;
 mod report;
 pub(crate) mod span;
@@ -16,7 +21,7 @@ use rusqlite::Connection;
 use serde::Serialize;
 
 pub(crate) use self::filter::Filter;
-pub(crate) use self::proposal::rule_for;
+pub(crate) use self::inbox::{InboxFilter, Triage, group_key};
 pub(crate) use self::query::{CallDetail, Group};
 pub(crate) use self::report::Report;
 use crate::home::Home;
@@ -42,6 +47,10 @@ impl Review {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("no call, run or task is named `{0}`; `veda log` lists them")]
+pub(crate) struct Unknown(String);
+
 /// One call, with all that its spans say.
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct CallRecord {
@@ -64,6 +73,7 @@ pub(crate) struct CallRecord {
     pub(crate) parent: Option<String>,
     pub(crate) phase: String,
     pub(crate) risk: u8,
+    pub(crate) approver: Option<String>,
     /// When the verdict was given. A call may be verified more than once.
     pub(crate) verified_at: Option<String>,
     /// Its place in the index, which only grows.
@@ -71,7 +81,7 @@ pub(crate) struct CallRecord {
     pub(crate) position: i64,
     /// Where its spans are: `stream:offset`, space-separated.
     #[serde(skip)]
-    spans: String,
+    pub(crate) spans: String,
 }
 
 impl CallRecord {

@@ -94,9 +94,7 @@ impl Review {
         }
         match <[Subject; 1]>::try_from(found) {
             Ok([subject]) => Ok(subject),
-            Err(found) if found.is_empty() => {
-                Err(usage!("no call, run or task is named `{id}`; `veda log` lists them"))
-            }
+            Err(found) if found.is_empty() => Err(super::Unknown(id.into()).into()),
             Err(_) => Err(usage!("`{id}` could name more than one call, run or task; give more of the id")),
         }
     }
@@ -167,6 +165,11 @@ impl Review {
         Ok(self.index.query_row("SELECT coalesce(max(position), 0) FROM calls", [], |row| row.get(0))?)
     }
 
+    pub(crate) fn named_call(&self, id: &str) -> Result<CallDetail> {
+        let Subject::Call(call) = self.resolve(id)? else { return Err(usage!("`{id}` is not a call")) };
+        self.call(call)
+    }
+
     pub(crate) fn call(&self, id: Uuid) -> Result<CallDetail> {
         let record = self.calls(&Subject::Call(id).into())?.pop().context("the call is not in the ledger")?;
         let spans = self.spans(&record)?;
@@ -215,7 +218,7 @@ impl Review {
                 let is_wanted = Detail::call_in(line).is_some_and(|call| wanted.contains(&call));
                 if let Some(detail) = is_wanted.then(|| serde_json::from_slice::<Detail>(line).ok()).flatten()
                 {
-                    details.entry(detail.call).or_default().absorb(detail);
+                    details.entry(detail.call).or_insert_with(|| Detail::of(detail.call)).absorb(detail);
                 }
             }
         }
@@ -311,6 +314,7 @@ fn record(row: &Row<'_>) -> rusqlite::Result<CallRecord> {
         confidence: row.get(15)?,
         parent: row.get::<_, Option<_>>(16)?.map(|id| Uuid::from_bytes(id).to_string()),
         risk: row.get(22)?,
+        approver: row.get(23)?,
         phase: row.get(17)?,
         spans: row.get(18)?,
         verified_at: row.get(19)?,

@@ -68,6 +68,7 @@ pub(crate) struct Payload<'a> {
 
 #[derive(Deserialize)]
 pub(crate) struct Data<'a> {
+    pub(crate) approver: Option<String>,
     pub(crate) effect: &'a str,
     pub(crate) parent: Option<&'a str>,
 }

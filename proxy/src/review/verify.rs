@@ -61,6 +61,15 @@ pub(crate) fn ledger(layout: &Layout, keyring: Keyring, notes: Vec<Note>) -> Res
 /// Unless the keyring `is_pinned`, it is only this home's, and another's bundle is unproven, not false.
 pub(crate) fn file(name: &str, bytes: &[u8], keyring: &Keyring, is_pinned: bool) -> Result<Verification> {
     let whole = serde_json::from_slice::<Value>(bytes);
+    if whole.is_ok()
+        && let Err(error) = veda_handoff::json::parse(bytes)
+        && !veda_handoff::json::is_too_large(&error)
+    {
+        return Ok(Verification::new(
+            vec![report(name, 0, Err(Finding { line: error.line() as u64, reason: error.to_string() }))],
+            true,
+        ));
+    }
     if let Some(whole) = whole.as_ref().ok().filter(|whole| whole.get("veda_bundle").is_some()) {
         return bundle(name, whole, keyring, is_pinned);
     }
@@ -81,14 +90,11 @@ pub(crate) fn file(name: &str, bytes: &[u8], keyring: &Keyring, is_pinned: bool)
     );
     let mut reports = chains(name, &spans, &keyring.hmac);
     let is_altered = |whole: &Value| !keyring.hmac.iter().any(|key| has_valid_hmac(whole, key));
-    if whole.as_ref().is_ok_and(|whole| {
-        is_altered(whole)
-            || veda_handoff::json::parse(bytes).is_err_and(|error| !veda_handoff::json::is_too_large(&error))
-    }) {
+    if whole.as_ref().is_ok_and(is_altered) {
         reports.push(report(
             name,
             0,
-            Err(Finding { line: 1, reason: "its `bundle_hmac` does not match, or it repeats a key".into() }),
+            Err(Finding { line: 1, reason: "its `bundle_hmac` does not match".into() }),
         ));
     }
     Ok(Verification::new(reports, true))
@@ -105,7 +111,13 @@ fn chains(name: &str, spans: &[Value], keys: &[HmacKey]) -> Vec<StreamReport> {
         let found =
             furthest.map_or(Ok(()), |finding| Err(Finding { line: earlier + finding.line, ..finding }));
         earlier += spans.len() as u64;
-        report(name, records, found)
+        let is = |span: Option<&Value>, event: &str| {
+            span.and_then(|span| span.get("event_type")).is_some_and(|found| found == event)
+        };
+        let is_cut =
+            found.is_ok() && is(spans.first(), veda_ledger::OPENED) && !is(spans.last(), veda_ledger::CLOSED);
+        let report = report(name, records, found);
+        if is_cut { StreamReport { state: StreamState::Open { torn_bytes: 0 }, ..report } } else { report }
     };
     chains.map(check).collect()
 }

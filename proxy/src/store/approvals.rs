@@ -54,6 +54,16 @@ impl Store {
         })
     }
 
+    /// `open`, `approved`, `rejected` or `spent`, for a call that was made at `asked_at`.
+    pub(crate) fn approval(&self, key: &str, asked_at: i64) -> Result<String> {
+        let query = "SELECT state, spent_at FROM approvals WHERE key = ?1 AND expires_at >= ?2";
+        Ok(match self.transact(Access::Read, |sql| sql.rows::<(String, i64)>(query, (key, now())))?.pop() {
+            Some((_, spent_at)) if spent_at > asked_at => "spent".into(),
+            Some((state, _)) if state == "approved" || state == "rejected" => state,
+            _ => "open".into(),
+        })
+    }
+
     pub(crate) fn answered_keys(&self) -> Result<HashSet<String>> {
         let query = "SELECT key FROM approvals WHERE state IN ('approved', 'rejected') AND expires_at >= ?1";
         Ok(self.transact(Access::Read, |sql| sql.column(query, [now()]))?.into_iter().collect())

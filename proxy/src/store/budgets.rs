@@ -1,5 +1,7 @@
 //! What has been spent of each `[[budget]]`. A charge is a lease of tokens that counts for one window.
 
+use std::collections::BTreeMap;
+
 use uuid::Uuid;
 use veda_policies::Quote;
 
@@ -41,6 +43,24 @@ impl Store {
             }
             Ok(Ok(charges))
         })
+    }
+
+    /// For each scope of a budget, what was charged in each `step` of milliseconds from `since` on.
+    pub(crate) fn spending(
+        &self,
+        budget: &str,
+        since: i64,
+        step: i64,
+    ) -> Result<BTreeMap<String, Vec<(i64, i64)>>> {
+        let query = "SELECT counter, max(usable_until), CAST(sum(tokens) AS BIGINT) FROM rate_leases
+                     WHERE substr(counter, 1, length(?1)) = ?1 AND usable_until >= ?2 GROUP BY counter, usable_until / ?3 ORDER BY 2";
+        let (prefix, mut scopes) = (format!("\nbudget\n{budget}\n"), BTreeMap::<_, Vec<_>>::new());
+        for (counter, time, spent) in
+            self.transact(Access::Read, |sql| sql.rows::<(String, _, _)>(query, (&prefix, since, step)))?
+        {
+            scopes.entry(counter.replacen(&prefix, "", 1)).or_default().push((time, spent));
+        }
+        Ok(scopes)
     }
 
     /// Changes each charge to what was really spent.

@@ -226,6 +226,7 @@ impl Store {
     pub(crate) fn forget_jobs_before(&self, time: i64) -> Result<()> {
         let delete = "DELETE FROM jobs WHERE created_at < ?1 AND state IN ('final', 'unchanged', 'expired') AND due_at IS NULL";
         self.transact(Access::Durable("jobs"), |sql| sql.execute(delete, [time]).map(drop))
+            .and_then(|()| self.0.purge())
     }
 
     pub(crate) fn expire_jobs(&self, keep: Duration) -> Result<()> {

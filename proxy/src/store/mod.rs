@@ -12,6 +12,7 @@ mod notes;
 mod pins;
 mod processes;
 mod rates;
+mod reviews;
 mod sqlite;
 mod steps;
 #[cfg(test)]

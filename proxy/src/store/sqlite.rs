@@ -27,6 +27,7 @@ impl Sqlite {
         let path = home.join("store.sqlite");
         let _migrating = home.lock()?;
         let mut writer = connect(&path)?;
+        writer.pragma_update(None, "secure_delete", "ON")?;
         let version: usize =
             writer.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? as usize;
         let pending = MIGRATIONS
@@ -91,7 +92,7 @@ impl Database for Sqlite {
     }
 
     fn purge(&self) -> Result<()> {
-        Ok(lock(&self.writer).execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")?)
+        Ok(lock(&self.writer).execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 
     /// The kernel drops the lock however the process ends.

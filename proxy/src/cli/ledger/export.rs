@@ -30,7 +30,9 @@ pub(in crate::cli) struct Export {
 impl Export {
     pub(super) fn run(self, places: &Places) -> Result<ExitCode> {
         let (home, mut out, mut cursor) = (places.home()?, io::stdout().lock(), Cursor::default());
+        let mut is_resumed = false;
         if let Some(file) = self.cursor.as_ref().filter(|file| file.exists()) {
+            is_resumed = true;
             let read = serde_json::from_slice::<Cursor>(&std::fs::read(file)?)
                 .ok()
                 .filter(|read| read.format == cursor.format);
@@ -40,15 +42,23 @@ impl Export {
         }
         loop {
             let (layout, before) = (home.records()?, cursor.offsets.clone());
-            let streams = layout.streams()?;
-            for stream in &streams {
-                while let Some((text, end)) = cursor.next(&layout, stream, self.format)? {
+            for stream in layout.streams()? {
+                let is_closed = !layout.marker(&stream).exists();
+                while let Some((text, end)) = cursor.next(&layout, &stream, self.format)? {
                     out.write_all(&text)?;
                     cursor.offsets.insert(stream.clone(), end);
                 }
+                cursor.offsets.extend(is_closed.then_some((stream, Cursor::FINISHED)));
             }
             out.flush()?;
-            cursor.offsets.retain(|stream, _| streams.binary_search(stream).is_ok());
+            for stream in layout.subjects(veda_ledger::Kind::Tombstone)? {
+                if cursor.offsets.insert(stream.clone(), Cursor::FINISHED) != Some(Cursor::FINISHED)
+                    && is_resumed
+                {
+                    tell!("veda: {stream} was pruned before all of it was exported");
+                }
+            }
+            is_resumed = true;
             if let Some(file) = self.cursor.as_ref().filter(|file| cursor.offsets != before || !file.exists())
             {
                 replace_file(file, &serde_json::to_vec(&cursor)?)?;

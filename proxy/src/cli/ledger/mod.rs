@@ -79,7 +79,7 @@ impl Bundle {
             custody::adopt(gateway)?;
             let mut review = Review::open(&gateway.home)?;
             let subject = review.resolve(&self.id)?;
-            let bundle = review.bundle(gateway, &subject)?;
+            let bundle = review.bundle(gateway, &subject, &operator_name())?;
             let older = self
                 .hmac
                 .then(|| bundle.to_hmac_bundle(&subject.id(), gateway.keys.sealer.load().hmac_key()))

@@ -57,8 +57,10 @@ impl Prune {
         let report = places.setup("prune")?.run(Threads::One, async |gateway| {
             gateway.recover().await?;
             let Some(before) = self.before else { return custody::tend(gateway).map(Some) };
-            let (by, before) =
-                (operator_name(), Some(SystemTime::UNIX_EPOCH + before.as_duration().unsigned_abs()));
+            let (by, before) = (
+                operator_name(),
+                Some(SystemTime::UNIX_EPOCH + before.max(Timestamp::UNIX_EPOCH).as_duration().unsigned_abs()),
+            );
             let order = |is_dry| prune::Order { before, max_size: None, by: &by, is_dry };
             if !self.dry_run && !self.yes {
                 let due = prune::prune(gateway, &order(true))?.pruned.len();

@@ -48,9 +48,12 @@ impl Verify {
             Some(folder) if folder.is_dir() => {
                 verify::ledger(layout.insert(veda_ledger::Layout::new(folder)), keyring, notes)?
             }
-            Some(file) => {
-                verify::file(&file.to_string_lossy(), &read_input(Some(file), 1 << 30)?, &keyring, is_pinned)?
-            }
+            Some(file) => verify::file(
+                &file.to_string_lossy(),
+                &read_input(Some(file), 1 << 30)?,
+                &keyring.with_vouched(notes.iter()),
+                is_pinned,
+            )?,
             None => {
                 let home = places.home()?;
                 notes.extend(Store::open(&home)?.notes()?);

@@ -22,3 +22,5 @@ CREATE INDEX steps_by_call ON steps (call);
 CREATE INDEX steps_by_expiry ON steps (expires_at);
 
 CREATE TABLE notes (kind TEXT NOT NULL, subject TEXT NOT NULL, size BIGINT NOT NULL, note TEXT NOT NULL, PRIMARY KEY (kind, subject));
+
+CREATE TABLE reviews (kind TEXT PRIMARY KEY, seen_until TEXT NOT NULL, muted_until BIGINT NOT NULL);

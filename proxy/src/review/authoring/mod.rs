@@ -1,0 +1,10 @@
+//! Writing policy from real traffic: judging calls that are not being made, and drafting rules for them.
+
+mod cases;
+mod replay;
+mod suggest;
+mod trial;
+
+pub(crate) use self::cases::Cases;
+pub(crate) use self::suggest::{narrowest_rule, rules_for};
+pub(crate) use self::trial::{Judged, Trial};
