@@ -17,10 +17,20 @@ pub enum Error {
     Tls(#[from] rustls::Error),
     #[error("it holds no PEM certificate")]
     NoCertificate,
+    #[error("it holds no PEM private key")]
+    NoKey,
     #[error("it is not an Ed25519 private key in PKCS #8 PEM form")]
     SigningKey,
     #[error("the system gave no random bytes")]
     Random,
+}
+
+/// For a server with a certificate chain and a key of its own, both in PEM.
+pub fn server_config(chain: &[u8], key: &[u8]) -> Result<std::sync::Arc<rustls::ServerConfig>, Error> {
+    let key = rustls::pki_types::pem::PemObject::from_pem_slice(key).map_err(|_| Error::NoKey)?;
+    let builder =
+        rustls::ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    Ok(builder.with_no_client_auth().with_single_cert(certificates_in(chain)?, key)?.into())
 }
 
 fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {

@@ -236,6 +236,12 @@ impl Policy {
         self.rules.candidates(call).iter().any(applies)
     }
 
+    /// The hosts that tunnel rules spell out, at `port`.
+    pub fn tunnel_endpoints(&self, port: u16) -> Vec<crate::Endpoint> {
+        let hosts = self.rules.all().iter().filter(|rule| rule.tunnel).flat_map(|rule| &rule.matcher.host);
+        hosts.filter_map(|host| host.endpoint(port)).filter(|endpoint| endpoint.port == port).collect()
+    }
+
     /// Whether no arguments could get this call past the rules.
     pub fn always_refuses(&self, call: &Call) -> bool {
         let rules = self.rules.candidates(call);

@@ -17,6 +17,8 @@ pub(crate) use usage;
 #[derive(Clone, Default)]
 pub(crate) struct Environment {
     pub(crate) is_production: bool,
+    /// Nothing in the home outlives the pod.
+    pub(crate) is_home_ephemeral: bool,
     pub(crate) hmac_key: Option<String>,
     /// One a line, oldest first.
     pub(crate) retired_hmac_keys: Option<String>,
@@ -55,7 +57,16 @@ impl Environment {
             variable("VEDA_LICENSE_SECRET")?.map(|secret| veda_handoff::HmacKey::new(secret.as_bytes()));
         let (retired_hmac_keys, signing_key) =
             (variable("VEDA_RETIRED_HMAC_KEYS")?, variable("VEDA_SIGNING_KEY")?);
-        Ok(Self { is_production, hmac_key, retired_hmac_keys, signing_key, license_secret, cors_origin })
+        Ok(Self {
+            is_production,
+            is_home_ephemeral: variable("VEDA_HOME_IS_EPHEMERAL")?
+                .is_some_and(|flag| !["false", "0"].contains(&flag.trim().to_lowercase().as_str())),
+            hmac_key,
+            retired_hmac_keys,
+            signing_key,
+            license_secret,
+            cors_origin,
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Everything that one process holds on behalf of its calls, from start-up to shutdown.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,21 +14,27 @@ use uuid::Uuid;
 use veda_checkpoint::Vault;
 use veda_ledger::{Entry, Ledger, Status};
 
-use crate::config::{Config, Location, Reloader};
-use crate::effects::api::readback::{self, ReadBacks};
+use crate::config::{Config, Location};
+use crate::effects::Shelf;
+use crate::effects::api::readback::ReadBacks;
 use crate::environment::Environment;
+use crate::fleet::Shipper;
 use crate::home::Home;
-use crate::keys::{self, Keys};
+use crate::keys::Keys;
 use crate::mcp::inspect::LegacyStreams;
 use crate::metrics::Metrics;
 use crate::pipeline::{Exposures, Loops, Rates, Settlements};
 use crate::records::{Act, event};
-use crate::store::Store;
-use crate::watch::{POLL_INTERVAL, Watch};
-use crate::{blocking, custody, effects, export};
+use crate::store::{Process, Store};
+use crate::watch::Watch;
+use crate::{blocking, chores, custody, effects};
 
 pub(crate) struct Gateway {
     pub(crate) process: String,
+    /// As the store lists it.
+    pub(crate) listing: Process,
+    /// In a fleet.
+    pub(crate) shipper: Option<Shipper>,
     pub(crate) home: Home,
     pub(crate) environment: Environment,
     pub(crate) location: Location,
@@ -53,6 +59,7 @@ pub(crate) struct Gateway {
     /// Those that are on their way, which the process stays for.
     pub(crate) notices: TaskTracker,
     pub(crate) draining: CancellationToken,
+    pub(crate) ended: CancellationToken,
 }
 
 pub(crate) struct Setup {
@@ -85,20 +92,13 @@ impl Setup {
             tokio::runtime::Builder::new_current_thread()
         };
         let runtime = builder.enable_all().max_blocking_threads(32).build()?;
-        let (location, is_resident) = (self.location.clone(), self.is_resident);
+        let is_resident = self.is_resident;
         let gateway = Arc::new(Gateway::open(self)?);
         if is_resident {
-            let _ = gateway.act(event::POLICY_LOADED, &location.owner(), &gateway.config.load().digest);
+            let _ =
+                gateway.act(event::POLICY_LOADED, &gateway.location.owner(), &gateway.config.load().digest);
         }
-        let (polled, signed) = (Arc::downgrade(&gateway), Arc::downgrade(&gateway));
-        std::thread::Builder::new().name("heads".into()).spawn(move || keep_signing(&signed))?;
-        std::thread::Builder::new().name("poll".into()).spawn(move || poll(&polled, &location))?;
-        // A command that ends in a moment would only take work from those that stay.
-        if is_resident {
-            runtime.spawn(keep_house(Arc::clone(&gateway)));
-            runtime.spawn(readback::work(Arc::clone(&gateway)));
-            gateway.notices.spawn_on(export::otlp::keep_sending(Arc::clone(&gateway)), runtime.handle());
-        }
+        chores::start(&gateway, runtime.handle(), is_resident)?;
         let result = runtime.block_on(work(&gateway));
         gateway.draining.cancel();
         gateway.tasks.close();
@@ -106,11 +106,14 @@ impl Setup {
         runtime.block_on(gateway.notices.wait());
         // Calls that are still open record themselves as unknown as they are dropped.
         runtime.shutdown_timeout(Duration::from_millis(200));
+        gateway.ended.cancel();
         gateway.rates.return_unused(&gateway.store, true);
         let _ = gateway.loops.share(&gateway.store);
         let _ = gateway.store.leave(&gateway.process);
         match gateway.ledger.close() {
-            Ok(heads) => drop(gateway.store.keep_notes(&heads)),
+            Ok(heads) => gateway
+                .publish(&heads)
+                .unwrap_or_else(|error| tell!("veda: the last records are only in this home: {error}")),
             Err(error) => tell!("veda: cannot close the ledger; the next process will: {error}"),
         }
         result
@@ -130,13 +133,17 @@ impl Gateway {
         let keys = Keys::open(&home, &environment)?;
         let store = Store::open(&home)?;
         let process = Uuid::new_v4().to_string();
-        store.join(&process, &role, &listeners)?;
+        let listing = Process { id: process.clone(), role, listeners };
+        store.join(&listing)?;
+        store.is_fleet().then(|| keys.introduce(&store)).transpose()?;
         let watch = Arc::new(Watch::new(store.clone())?);
         let ledger = Ledger::open(home.ledger(), keys.sealer.load_full()).with_context(|| {
             format!("LEDGER_UNAVAILABLE: cannot start a stream in {}", home.path().display())
         })?;
         Ok(Self {
             process,
+            listing,
+            shipper: store.is_fleet().then(|| Shipper::new(home.ledger(), store.clone())),
             home,
             environment,
             location,
@@ -158,11 +165,31 @@ impl Gateway {
             tasks: TaskTracker::new(),
             notices: TaskTracker::new(),
             draining: CancellationToken::new(),
+            ended: CancellationToken::new(),
         })
     }
 
     pub(crate) fn vault(&self) -> Vault {
         Vault::new(self.home.join("checkpoints"), self.config.load().retention.quota)
+    }
+
+    pub(crate) fn shelf(&self) -> Shelf {
+        if self.store.is_fleet() { Shelf::Fleet(self.store.clone()) } else { Shelf::Home(self.vault()) }
+    }
+
+    /// In a fleet, commits what is synced of these streams to the database. Blocks.
+    pub(crate) fn ship<'a>(
+        &self,
+        streams: impl IntoIterator<Item = &'a String>,
+    ) -> Result<(), crate::store::Error> {
+        let Some(shipper) = &self.shipper else { return Ok(()) };
+        streams.into_iter().try_for_each(|stream| shipper.ship(self, stream).map(drop))
+    }
+
+    /// Keeps tree heads in the store, which must first have the lines that they cover. Blocks.
+    pub(crate) fn publish(&self, heads: &[veda_ledger::Note]) -> Result<(), crate::store::Error> {
+        self.ship(heads.iter().map(|head| &head.subject))?;
+        self.store.keep_notes(heads)
     }
 
     /// Records something that is not a call.
@@ -214,73 +241,5 @@ impl Gateway {
         effects::settle_inherited(self).await?;
         let gateway = Arc::clone(self);
         blocking(move || custody::recover(&gateway)).await
-    }
-}
-
-/// On its own thread, so that a busy runtime cannot delay the kill switch.
-fn poll(gateway: &Weak<Gateway>, location: &Location) {
-    let mut reloader = Reloader::new(location.clone());
-    loop {
-        std::thread::sleep(POLL_INTERVAL);
-        let Some(gateway) = gateway.upgrade() else { return };
-        let _ = gateway.loops.share(&gateway.store);
-        let _ = gateway.watch.refresh();
-        gateway.rates.return_unused(&gateway.store, false);
-        match reloader.poll(&gateway.config.load()) {
-            Some(Ok(config)) => {
-                let _ = gateway.act(event::POLICY_LOADED, &location.owner(), &config.digest);
-                gateway.config.store(Arc::new(config));
-                tell!("veda: reloaded the configuration");
-            }
-            Some(Err(error)) => {
-                tell!("veda: keeping the running policy, because the new one is broken: {error:#}")
-            }
-            None => {}
-        }
-    }
-}
-
-/// Signs a tree head each second, and follows a rotation of the keys.
-fn keep_signing(gateway: &Weak<Gateway>) {
-    let (mut generation, mut unkept) = (None, Vec::new());
-    for pause in [100].into_iter().chain(std::iter::repeat(1000)) {
-        std::thread::sleep(Duration::from_millis(pause));
-        let Some(gateway) = gateway.upgrade() else { return };
-        let found = Keys::generation(&gateway.home);
-        if let Some(Ok(sealer)) = (found.is_some() && found != generation)
-            .then(|| keys::read_sealer(&gateway.home, &gateway.environment))
-        {
-            // The ledger first: a stream may hold seals of the keys before its own, but not of those after.
-            let sealer = Arc::new(sealer);
-            if sealer.public_key() == gateway.keys.sealer.load().public_key()
-                || gateway.ledger.rotate(Arc::clone(&sealer)).is_ok()
-            {
-                (generation, _) = (found, gateway.keys.sealer.store(sealer));
-            }
-        }
-        for head in gateway.ledger.sign_heads() {
-            unkept.retain(|older: &veda_ledger::Note| older.subject != head.subject);
-            unkept.push(head);
-        }
-        if gateway.store.keep_notes(&unkept).is_ok() {
-            unkept.clear();
-        }
-    }
-}
-
-async fn keep_house(gateway: Arc<Gateway>) {
-    loop {
-        // Each is tried again on the next round, and calls report a broken store or ledger themselves.
-        let _ = gateway.tasks.track_future(gateway.recover()).await;
-        let _ = gateway.store.run(Store::forget_idle_counters).await;
-        gateway.config.load().upstream.sweep();
-        gateway.exposures.sweep();
-        tokio::time::sleep(Duration::from_secs(10)).await;
-        let _ = gateway.store.run(Store::forget_lapsed).await;
-        let collecting = Arc::clone(&gateway);
-        let _ = blocking(move || {
-            effects::retention::collect_if_due(&collecting).and(custody::tend_if_due(&collecting))
-        })
-        .await;
     }
 }

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use etcetera::BaseStrategy;
@@ -12,12 +13,16 @@ use tempfile::NamedTempFile;
 use veda_ledger::Layout;
 
 use crate::environment::usage;
+use crate::fleet::mirror;
+use crate::store::Store;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Home {
     real: PathBuf,
     /// With any links not yet followed.
     pub(crate) as_named: PathBuf,
+    /// For a home in a fleet: the database's URL, and its store once that is open.
+    pub(crate) database: Option<(String, Arc<OnceLock<Store>>)>,
 }
 
 /// The sandbox covers the home with an empty, read-only folder.
@@ -45,7 +50,7 @@ impl Home {
             if mode & 0o077 != 0 && mode & 0o1000 == 0 {
                 let _ = fs::set_permissions(path, Permissions::from_mode(0o700));
             }
-            Ok(Self { real: path.canonicalize()?, as_named: std::path::absolute(path)? })
+            Ok(Self { real: path.canonicalize()?, as_named: std::path::absolute(path)?, database: None })
         };
         prepare().map_err(|error: io::Error| usage!("cannot use {} as VEDA_HOME: {error}", path.display()))
     }
@@ -62,13 +67,19 @@ impl Home {
         Layout::new(&self.real)
     }
 
-    /// The ledger that readers see.
+    /// The ledger that readers see, up to date: this home's or, in a fleet, a copy of the database's.
     pub(crate) fn records(&self) -> Result<Layout> {
-        Ok(self.ledger())
+        self.database
+            .as_ref()
+            .map_or(Ok(self.ledger()), |_| mirror::update(&Store::open(self)?, &self.join("mirror")))
     }
 
+    /// The same for a verifier, who must not trust an earlier copy. This one is removed on drop.
     pub(crate) fn fresh_records(&self) -> Result<(Layout, Option<tempfile::TempDir>)> {
-        Ok((self.ledger(), None))
+        let Some(copy) = self.database.as_ref().map(|_| tempfile::tempdir_in(&self.real)).transpose()? else {
+            return Ok((self.ledger(), None));
+        };
+        Ok((mirror::update(&Store::open(self)?, copy.path())?, Some(copy)))
     }
 
     /// True once in each `period`, across processes, as the file called `stamp` keeps track.
@@ -105,8 +116,12 @@ impl Home {
     }
 }
 
+/// It outlasts a power cut, as do the folders that are made above it.
 pub(crate) fn make_private_folder(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
+    let path = std::path::absolute(path)?;
+    let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+    DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+    path.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
 }
 
 /// After a crash the file is the old one or the new one, whole. It keeps its mode, and a link to it

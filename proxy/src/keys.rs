@@ -7,11 +7,12 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use veda_certs::Authority;
-use veda_handoff::{HmacKey, Sealer};
+use veda_handoff::{HmacKey, PublicKey, Sealer};
 use veda_ledger::{Keyring, Kind, Note};
 
 use crate::environment::{Environment, usage};
 use crate::home::{Home, replace_file};
+use crate::store::Store;
 
 pub(crate) struct Keys {
     /// Changes when the keys are rotated.
@@ -43,8 +44,21 @@ impl Keys {
         let sealer = read_sealer(home, environment)?;
         let hmac =
             [sealer.hmac_key().clone()].into_iter().chain(retired_hmac_keys(home, environment)?).collect();
-        Ok(Keyring { hmac, public: vec![sealer.public_key().clone()] }
-            .with_vouched(home.ledger().notes(Kind::Key)?.iter()))
+        let mut public = vec![sealer.public_key().clone()];
+        if home.database.is_some() {
+            public.extend(
+                Store::open(home)?.secrets(SIGNER)?.iter().filter_map(|pem| PublicKey::from_pem(pem).ok()),
+            );
+        }
+        Ok(Keyring { hmac, public }.with_vouched(home.ledger().notes(Kind::Key)?.iter()))
+    }
+
+    /// Tells a fleet which key signs here, in a way that only a holder of its HMAC key can.
+    pub(crate) fn introduce(&self, store: &Store) -> Result<()> {
+        let key = self.sealer.load().public_key().clone();
+        Ok(store
+            .secret(&format!("{SIGNER}{}", const_hex::encode(key.as_bytes())), &key.to_pem()?)
+            .map(drop)?)
     }
 
     /// Differs after each rotation, which writes the signing key last.
@@ -104,6 +118,7 @@ fn read_retired(home: &Home) -> io::Result<String> {
     }
 }
 
+const SIGNER: &str = "signer ";
 const HMAC_KEY: &str = "keys/hmac.key";
 const RETIRED_HMAC_KEYS: &str = "keys/hmac.retired";
 
@@ -129,6 +144,17 @@ impl Interception {
             certificate.display()
         );
         Ok(Self { certificate, key, authority: OnceLock::new() })
+    }
+
+    /// Makes the home's authority the one that the first of a fleet's processes made.
+    pub(crate) fn share(home: &Home) -> Result<()> {
+        anyhow::ensure!(home.database.is_some(), usage!("--shared-ca needs VEDA_DATABASE_URL"));
+        let made = Authority::generate()?;
+        let kept =
+            Store::open(home)?.secret("authority", &serde_json::to_string(&[made.certificate, made.key])?)?;
+        let [certificate, key]: [String; 2] = serde_json::from_str(&kept)?;
+        replace_file(&home.join("ca.pem"), certificate.as_bytes())?;
+        replace_file(&home.join("keys/ca.key"), key.as_bytes())
     }
 
     /// Made ready on first use, which keeps start-up quick.

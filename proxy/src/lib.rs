@@ -4,6 +4,7 @@
 #[macro_use]
 mod terminal;
 
+mod chores;
 mod cli;
 mod clients;
 mod config;
@@ -14,10 +15,12 @@ mod demo;
 mod effects;
 mod environment;
 mod export;
+mod fleet;
 mod gateway;
 mod halt;
 mod home;
 mod http;
+mod injector;
 mod jwt;
 mod keys;
 mod launch;

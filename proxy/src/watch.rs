@@ -21,10 +21,14 @@ pub(crate) struct Watch {
     refreshing: Mutex<()>,
 }
 
+#[derive(Clone)]
 pub(crate) struct View {
+    /// When it was last known to be current.
+    confirmed: Instant,
     taken: Instant,
+    changes: i64,
     halts: Vec<Halt>,
-    /// Of every process that shares the store.
+    /// Of every process that shares the home.
     pub(crate) listeners: Vec<SocketAddr>,
     /// The id of the change, for each server and tool whose definition differs from its pin.
     pub(crate) changed_tools: HashMap<(String, String), String>,
@@ -47,6 +51,16 @@ impl Watch {
         })
     }
 
+    /// Asks one question where nothing has changed. What lapses or dies says nothing, so every few seconds it asks them all.
+    pub(crate) fn poll(&self) -> Result<(), store::Error> {
+        let (view, confirmed) = (self.view.load_full(), Instant::now());
+        if view.taken.elapsed() > RETAKE_AFTER || self.store.view_changes()? != view.changes {
+            return self.refresh();
+        }
+        self.view.compare_and_swap(&view, Arc::new(View { confirmed, ..View::clone(&view) }));
+        Ok(())
+    }
+
     /// Blocks on the store.
     pub(crate) fn refresh(&self) -> Result<(), store::Error> {
         let _refreshing = crate::lock(&self.refreshing);
@@ -60,7 +74,7 @@ impl Watch {
     /// Refuses if the view is too old to trust.
     pub(crate) fn view(&self) -> Result<Arc<View>, Refusal> {
         let view = self.view.load_full();
-        if view.taken.elapsed() > MAX_AGE {
+        if view.confirmed.elapsed() > MAX_AGE {
             return Err(Code::StoreUnavailable.because("the kill switch has not been readable for 5 seconds"));
         }
         Ok(view)
@@ -79,12 +93,14 @@ impl Watch {
 impl View {
     fn take(store: &Store) -> Result<Self, store::Error> {
         Ok(Self {
+            confirmed: Instant::now(),
             taken: Instant::now(),
+            changes: store.view_changes()?,
             halts: store.halts()?,
             answered: store.answered_keys()?,
             failing: store.marks(FAILING)?,
             unhealthy: store.marks(UNHEALTHY)?,
-            listeners: store.live_processes()?.into_iter().flat_map(|process| process.listeners).collect(),
+            listeners: store.neighbours()?.into_iter().flat_map(|process| process.listeners).collect(),
             changed_tools: store
                 .tool_changes()?
                 .into_iter()
@@ -139,4 +155,5 @@ fn halt_refusal() -> Refusal {
 pub(crate) const FAILING: &str = "failing";
 pub(crate) const UNHEALTHY: &str = "unhealthy";
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const RETAKE_AFTER: Duration = Duration::from_secs(4);
 const MAX_AGE: Duration = Duration::from_secs(5);

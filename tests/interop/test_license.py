@@ -8,7 +8,7 @@ from harness import HERE
 from origin import READS
 from governed import code, draft, table
 
-pytest_plugins = ["stage"]
+pytest_plugins = ["governed"]
 
 VECTORS = json.loads((HERE.parent / "vectors/ledger.json").read_text())
 KEY, SECRET = VECTORS["license_key"], VECTORS["license_secret"]

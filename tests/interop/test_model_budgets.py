@@ -13,7 +13,7 @@ from harness import eventually
 from origin import EVERYTHING, HOST
 from governed import ANTHROPIC, CHAT, GEMINI, code, hang_up, reply, table
 
-pytest_plugins = ["stage"]
+pytest_plugins = ["governed"]
 
 LLM = 'packs = ["llm"]'
 ASK = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 200}

@@ -5,7 +5,7 @@ from harness import eventually
 from origin import EVERYTHING, READS, rule
 from governed import code, draft, table
 
-pytest_plugins = ["stage"]
+pytest_plugins = ["governed"]
 
 DESKTOP = table("notify", on=["held", "halt"], desktop=True)
 

@@ -9,7 +9,7 @@ from harness import eventually
 from origin import EVERYTHING, HOST, event_stream
 from governed import CHAT, code, table
 
-pytest_plugins = ["stage"]
+pytest_plugins = ["governed"]
 
 ONE_AT_A_TIME = 'profile = "local_safe"'
 

@@ -7,7 +7,7 @@ from harness import eventually
 from origin import rule
 from governed import CHAT, CHEAP, DEAD, DEAR, OPENAI, code, hang_up, reply, table
 
-pytest_plugins = ["stage"]
+pytest_plugins = ["governed"]
 
 ASK = {"model": "large", "messages": [], "max_tokens": 1000}
 READ, WRITE = 'treat_as = "read"', "irreversible = true"

@@ -167,7 +167,7 @@ impl Vault {
             Ok(Batch {
                 vault: self,
                 added: Vec::new(),
-                folders: BTreeSet::new(),
+                reused: Vec::new(),
                 bytes: 0,
                 used,
                 free: disk.f_bavail.saturating_mul(disk.f_frsize),
@@ -183,7 +183,8 @@ impl Vault {
 struct Batch<'a> {
     vault: &'a Vault,
     added: Vec<Digest>,
-    folders: BTreeSet<PathBuf>,
+    /// Whoever left these may have failed before syncing them.
+    reused: Vec<Digest>,
     bytes: u64,
     used: u64,
     free: u64,
@@ -223,12 +224,14 @@ impl Batch<'_> {
     }
 
     /// A copy that is there already is checked, and made young again so that no sweep takes it.
-    fn has(&self, digest: Digest) -> bool {
+    fn has(&mut self, digest: Digest) -> bool {
         let is_sound = |mut file: File| {
             Digest::copying(&mut file, &mut io::sink()).is_ok_and(|(found, _)| found == digest)
                 && file.set_modified(SystemTime::now()).is_ok()
         };
-        File::open(self.vault.path(digest)).is_ok_and(is_sound)
+        let is_there = File::open(self.vault.path(digest)).is_ok_and(is_sound);
+        self.reused.extend(is_there.then_some(digest));
+        is_there
     }
 
     fn make_room(&mut self, size: u64) -> Result<(), Error> {
@@ -249,22 +252,21 @@ impl Batch<'_> {
 
     fn keep(&mut self, draft: NamedTempFile, digest: Digest) -> io::Result<()> {
         let path = self.vault.path(digest);
-        let shard = path.parent().unwrap_or(&self.vault.folder);
-        if self.folders.insert(shard.to_owned()) && !shard.exists() {
-            make_folder(shard)?;
-            self.folders.extend(shard.ancestors().skip(1).take(2).map(Path::to_owned));
-        }
+        make_folder(path.parent().unwrap_or(&self.vault.folder))?;
         draft.persist(&path)?;
         self.added.push(digest);
         Ok(())
     }
 
     fn finish(self) -> Result<(), Error> {
-        let mut paths =
-            self.added.iter().map(|digest| self.vault.path(*digest)).chain(self.folders.iter().cloned());
-        if self.added.len() < 64 || !sync_whole_disk(&self.vault.folder) {
-            paths
-                .try_for_each(|path| File::open(&path).and_then(|file| file.sync_all()).map_err(at(&path)))?;
+        let blobs: Vec<_> =
+            self.added.iter().chain(&self.reused).map(|digest| self.vault.path(*digest)).collect();
+        if blobs.len() < 64 || !sync_whole_disk(&self.vault.folder) {
+            // Each blob, then its shard, the vault and the folder that holds the vault.
+            let paths: BTreeSet<_> = blobs.iter().flat_map(|blob| blob.ancestors().take(4)).collect();
+            for path in paths.into_iter().rev() {
+                File::open(path).and_then(|file| file.sync_all()).map_err(at(path))?;
+            }
         }
         self.added.iter().try_for_each(|digest| self.vault.copy(*digest, &mut io::sink()))
     }

@@ -148,6 +148,6 @@ fn the_quota_refuses_until_a_sweep_makes_room() {
     let vault = Vault::new(root, Quota { most: 3000, least_free: 0 });
     let [kept, dropped] = [1, 2].map(|byte| vault.put(&[byte; 1400]).unwrap());
     assert!(matches!(vault.put(&[3; 1400]), Err(Error::OverQuota(_))));
-    vault.sweep([].into(), [kept].into(), std::time::Duration::ZERO).unwrap();
+    vault.sweep([].into(), [kept].into(), std::time::Duration::ZERO, std::time::Duration::MAX).unwrap();
     assert!(vault.put(&[3; 1400]).is_ok() && vault.read(kept).is_ok() && vault.read(dropped).is_err());
 }

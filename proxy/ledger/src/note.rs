@@ -87,6 +87,11 @@ impl Note {
         (!verdicts.is_empty() && !verdicts.contains(&false)).then_some(lines)
     }
 
+    /// The size that it states, whoever signed it.
+    pub fn size(&self) -> u64 {
+        self.text.lines().nth(1).and_then(|size| size.parse().ok()).unwrap_or_default()
+    }
+
     /// For a tombstone, the last head that its stream had.
     pub fn head(&self, keys: &[PublicKey]) -> Option<TreeHead> {
         let mut lines = self.open(keys)?;

@@ -72,7 +72,9 @@ impl Stream {
         let unborn = layout.marker(&format!(".{id}"));
         let marker = open_for_append(&unborn)?;
         marker.lock()?;
-        fs::rename(unborn, layout.marker(&id))?;
+        fs::rename(&unborn, layout.marker(&id))?;
+        // After a power cut, a stream without its marker would look cut short.
+        unborn.ancestors().skip(1).take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
         let stream = Arc::new(Self {
             spans: open_for_append(&layout.spans(&id))?,
             _marker: marker,
@@ -125,6 +127,10 @@ impl Stream {
 
     pub(crate) fn bytes(&self) -> u64 {
         lock(&self.tail).bytes
+    }
+
+    pub(crate) fn synced(&self) -> u64 {
+        self.synced.load(Ordering::Acquire)
     }
 
     pub(crate) fn has_failed(&self) -> bool {

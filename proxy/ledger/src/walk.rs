@@ -1,6 +1,6 @@
 //! Checks one stream, line by line, against its keys and its tree heads.
 
-use std::io;
+use std::{fs, io};
 
 use rayon::prelude::*;
 use serde::Deserialize;
@@ -66,8 +66,17 @@ impl Walk<'_> {
     fn follow(&self, stream: &str, heads: &[Note], walked: &mut Walked) -> Result<(), Stop> {
         let mut lines = self.layout.lines(stream, 0)?;
         let (mut batch, mut ends, mut terms) = (Vec::new(), Vec::new(), None);
+        // A power cut can leave zeros amid what was never synced. Tree heads cover only what was.
+        let synced = heads.iter().map(Note::size).max().unwrap_or_default();
+        let is_marked = self.layout.marker(stream).exists();
         loop {
+            let (start, mut hole) = (lines.offset(), None);
+            let may_be_torn = is_marked && walked.chain.tree.size() + ends.len() as u64 >= synced;
             let (is_over, fragment) = match lines.read()? {
+                Some(Line::Whole(line)) if may_be_torn && line.contains(&0) => {
+                    hole = Some(start);
+                    (true, Some((fs::metadata(self.layout.spans(stream))?.len().saturating_sub(start), true)))
+                }
                 Some(Line::Whole(line)) => {
                     batch.extend_from_slice(line);
                     ends.push(batch.len());
@@ -87,7 +96,7 @@ impl Walk<'_> {
             }
             terms.as_ref().map(|terms| self.check_batch(&each, terms, walked)).transpose()?;
             (self.observe)(&each);
-            (walked.whole_bytes, _, _) = (lines.offset(), batch.clear(), ends.clear());
+            (walked.whole_bytes, _, _) = (hole.unwrap_or(lines.offset()), batch.clear(), ends.clear());
             if !is_over {
                 continue;
             }

@@ -25,6 +25,7 @@ struct Current {
     history: Vec<String>,
     /// Those that take no more records, and have yet to be closed.
     ended: Vec<Arc<Stream>>,
+    closing: Vec<std::sync::Weak<Stream>>,
 }
 
 impl Ledger {
@@ -32,8 +33,14 @@ impl Ledger {
     pub fn open(layout: Layout, sealer: Arc<Sealer>) -> io::Result<Self> {
         let stream = Stream::open(&layout, &sealer)?;
         let history = vec![stream.id.clone()];
-        let current =
-            Current { history, stream: Some(stream), sealer, opened: Instant::now(), ended: Vec::new() };
+        let current = Current {
+            history,
+            stream: Some(stream),
+            sealer,
+            opened: Instant::now(),
+            ended: Vec::new(),
+            closing: Vec::new(),
+        };
         Ok(Self { layout, current: Mutex::new(current), write_is_scheduled: Arc::default() })
     }
 
@@ -49,6 +56,7 @@ impl Ledger {
     pub fn sign_heads(&self) -> Vec<Note> {
         let (ended, open) = {
             let mut current = lock(&self.current);
+            current.closing = current.ended.iter().map(Arc::downgrade).collect();
             (std::mem::take(&mut current.ended), current.stream.clone())
         };
         let heads = ended.iter().map(|stream| stream.close()).chain(open.map(|stream| stream.sign_head()));
@@ -89,6 +97,18 @@ impl Ledger {
     /// Whether a record could be appended now.
     pub fn is_available(&self) -> bool {
         self.usable_stream(&mut lock(&self.current)).is_ok()
+    }
+
+    /// How many records of `stream` are on the disk, if it is one that this process has open.
+    pub fn synced(&self, stream: &str) -> Option<u64> {
+        let current = lock(&self.current);
+        let mut open = current
+            .stream
+            .iter()
+            .chain(&current.ended)
+            .cloned()
+            .chain(current.closing.iter().filter_map(std::sync::Weak::upgrade));
+        open.find(|open| open.id == stream).map(|open| open.synced())
     }
 
     /// The streams that this process has written.

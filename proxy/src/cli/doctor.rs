@@ -7,7 +7,7 @@ use super::{Format, exit};
 use crate::clients::checkup;
 use crate::terminal::say_json;
 
-/// Tries the HTTP clients on this machine, and says which would bypass or distrust the proxy
+/// Proves that the store keeps what is written, and says which HTTP clients here would bypass or distrust the proxy
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  veda doctor")]
 pub(super) struct Doctor {
@@ -16,11 +16,14 @@ pub(super) struct Doctor {
 }
 
 impl Doctor {
-    pub(super) fn run(self) -> Result<ExitCode> {
-        let findings = checkup::run()?;
+    pub(super) fn run(self, places: &super::Places) -> Result<ExitCode> {
+        let (findings, store) =
+            (checkup::run()?, places.home().and_then(|home| crate::custody::prove_persistence(&home)));
+        let (is_kept, store) = (store.is_ok(), store.unwrap_or_else(|error| format!("FAILED: {error:#}")));
         if self.format.json {
-            say_json(&json!({ "clients": findings }))?;
+            say_json(&json!({ "clients": findings, "store": { "persists": is_kept, "detail": store } }))?;
         } else {
+            say!("{:<16} {store}", "store")?;
             for finding in &findings {
                 say!(
                     "{}",
@@ -34,6 +37,6 @@ impl Doctor {
                 )?;
             }
         }
-        exit(findings.iter().all(|finding| finding.fix.is_none()))
+        exit(is_kept && findings.iter().all(|finding| finding.fix.is_none()))
     }
 }

@@ -42,7 +42,7 @@ impl Resume {
 /// Returns once every process has had time to see it.
 fn switch(places: &Places, is_halt: bool, agent: Option<&str>, done: &str) -> Result<ExitCode> {
     let by = operator_name();
-    if !halt::switch(&Store::open(&places.home()?)?, is_halt, agent, &by)? {
+    if !halt::switch(&Store::open(&places.locked_home()?)?, is_halt, agent, &by)? {
         say!("nothing was halted")?;
         return Ok(ExitCode::SUCCESS);
     }

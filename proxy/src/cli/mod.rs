@@ -1,6 +1,7 @@
 //! The command line: one file for each command, with arguments in and rendering out.
 
 mod approve;
+mod cluster;
 mod connect;
 mod console;
 mod demo;
@@ -85,6 +86,9 @@ enum Command {
     Workflow(workflow::Workflow),
     #[command(subcommand)]
     License(license::License),
+    Injector(cluster::Injector),
+    Redirect(cluster::Redirect),
+    Relay(cluster::Relay),
     Status(status::Status),
     Doctor(doctor::Doctor),
     Support(support::Support),
@@ -117,9 +121,12 @@ pub fn main() -> ExitCode {
         Command::Ledger(command) => command.run(&places),
         Command::Workflow(command) => command.run(&places),
         Command::License(command) => command.run(),
+        Command::Injector(command) => command.run(),
+        Command::Redirect(command) => command.run(),
+        Command::Relay(command) => command.run(),
         Command::Status(command) => command.run(&places),
         Command::Support(command) => command.run(&places),
-        Command::Doctor(command) => command.run(),
+        Command::Doctor(command) => command.run(&places),
     };
     result.unwrap_or_else(|error| {
         // As for any program whose reader has gone, such as `veda log | head`.
@@ -153,8 +160,22 @@ impl Places {
         Location::new(given(&self.config).as_deref())
     }
 
+    /// With a fleet's store unlocked.
     fn home(&self) -> Result<Home> {
-        Home::open(&given(&self.home).map_or_else(Home::default_path, Ok)?)
+        let home = self.locked_home()?;
+        if home.database.is_some() {
+            crate::store::Store::open(&home)?
+                .unlock_with(&crate::keys::Keys::open(&home, &Environment::read()?)?.digests)?;
+        }
+        Ok(home)
+    }
+
+    /// For what needs no key.
+    fn locked_home(&self) -> Result<Home> {
+        let mut home = Home::open(&given(&self.home).map_or_else(Home::default_path, Ok)?)?;
+        home.database =
+            crate::environment::variable("VEDA_DATABASE_URL")?.map(|url| (url, Default::default()));
+        Ok(home)
     }
 
     fn setup(&self, role: &str) -> Result<Setup> {
@@ -221,7 +242,7 @@ struct Format {
     json: bool,
 }
 
-fn name(text: &str) -> Result<String, &'static str> {
+pub(crate) fn name(text: &str) -> Result<String, &'static str> {
     let is_name = !text.trim().is_empty()
         && text.len() <= 200
         && !text.contains(|letter: char| letter.is_control() || letter == '*');

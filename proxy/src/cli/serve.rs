@@ -9,9 +9,10 @@ use serde_json::json;
 use super::{AgentOptions, Places, address};
 use crate::console::Console;
 use crate::gateway::{Gateway, Threads};
-use crate::http::Proxy;
 use crate::http::server::Listener;
-use crate::launch::termination;
+use crate::http::{Proxy, redirected};
+use crate::keys::Interception;
+use crate::launch::{TrustFiles, termination};
 use crate::pipeline::Admits;
 use crate::terminal::say_json;
 
@@ -25,6 +26,15 @@ pub(super) struct Serve {
     /// The address for /health, /ready, /metrics and the console
     #[arg(long, default_value = "127.0.0.1:3100", value_name = "ADDR", value_parser = address)]
     admin: SocketAddr,
+    /// Also take connections that `veda redirect` diverts to this loopback port
+    #[arg(long, value_name = "PORT")]
+    redirected: Option<u16>,
+    /// Write the files through which clients trust the proxy here, for other containers
+    #[arg(long, value_name = "DIR")]
+    publish_ca: Option<std::path::PathBuf>,
+    /// Use the certificate authority that the fleet's database keeps, as a gateway's replicas must
+    #[arg(long)]
+    shared_ca: bool,
     #[command(flatten)]
     options: AgentOptions,
 }
@@ -39,13 +49,21 @@ impl Serve {
             Rlimit { current: getrlimit(Resource::Nofile).maximum, ..getrlimit(Resource::Nofile) },
         );
         let (listener, admin) = (Listener::bind(self.listen)?, Listener::bind(self.admin)?);
-        setup.listeners = vec![listener.address, admin.address];
+        let diverted = self.redirected.map(redirected::bind).transpose()?.unwrap_or_default();
+        setup.listeners =
+            [&listener, &admin].into_iter().chain(&diverted).map(|listener| listener.address).collect();
+        self.shared_ca.then(|| Interception::share(&setup.home)).transpose()?;
         setup.run(Threads::EveryCore, async |gateway| {
             let (stop, proxy) = (termination(), Proxy::new(gateway, &self.options.agent, admits)?);
             let ready = json!({ "proxy": listener.address, "admin": admin.address, "ca": proxy.interception.certificate.to_string_lossy() });
+            if let Some(folder) = self.publish_ca {
+                TrustFiles::at(folder).fill(&std::fs::read(&proxy.interception.certificate)?, gateway.config.load().upstream.trust())?;
+            }
+            let watched = if diverted.is_empty() { "only what is sent through the proxy is watched: not direct connections" } else { "only TCP that is sent or diverted here is watched: not DNS" };
+            diverted.into_iter().try_for_each(|listener| redirected::serve(listener, &proxy))?;
             listener.serve(proxy)?;
             Console::serve(admin, gateway, None)?;
-            tell!("veda: only what is sent through the proxy is watched: not direct connections, and not the agent's own files");
+            tell!("veda: {watched}, and not the agent's own files");
             say_json(&ready)?;
             stop.await;
             drain(gateway).await;

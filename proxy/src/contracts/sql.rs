@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::store::Address;
 use anyhow::{Context, Result, ensure};
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags};
 use serde_json::Value;
-use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::Type;
 use veda_verifiers::contract::Sql;
 use veda_verifiers::{Evidence, codec};
@@ -77,20 +77,8 @@ async fn postgres(
 ) -> Result<Vec<Value>> {
     let url = environment::variable(variable)?
         .with_context(|| format!("a credential is missing: {variable} is not set"))?;
-    let mut settings: tokio_postgres::Config = url
-        .replace("sslmode=verify-full", "sslmode=require")
-        .replace("sslmode=verify-ca", "sslmode=require")
-        .parse()
-        .ok()
-        .with_context(|| format!("{variable} is not a Postgres URL"))?;
-    let is_local = settings.get_hosts().iter().all(|host| !matches!(host, Host::Tcp(name) if name != "localhost" && !name.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())));
-    if settings.get_ssl_mode() == SslMode::Prefer {
-        settings.ssl_mode(if is_local { SslMode::Disable } else { SslMode::Require });
-    }
-    let tls = Arc::unwrap_or_clone(gateway.config.load().upstream.trust().client_config(&[])?);
-    let (mut client, connection) =
-        settings.connect(tokio_postgres_rustls::MakeRustlsConnect::new(tls)).await?;
-    tokio::spawn(connection);
+    let address = Address::parse(&url, gateway.config.load().upstream.trust());
+    let mut client = address.map_err(|cause| anyhow::anyhow!("{variable} {cause}"))?.connect().await?;
     let transaction = client.build_transaction().read_only(true).start().await?;
     // Postgres writes the JSON, so that every type is read and no number is rounded.
     let statement = transaction

@@ -34,6 +34,13 @@ pub(crate) fn erase(
     for stream in places.offsets.keys().filter(|stream| layout.details(stream).exists()) {
         blank(&layout.details(stream), &places.calls)?;
     }
+    if gateway.store.is_fleet() {
+        let is_theirs = |line: &[u8]| {
+            crate::records::Detail::call_in(line).is_some_and(|call| places.calls.contains(&call))
+        };
+        places.offsets.keys().try_for_each(|stream| gateway.store.erase_details(stream, is_theirs))?;
+        gateway.home.records()?;
+    }
     let still_undoable = gateway.store.forget_jobs(&places.calls, gives_up_undo)?;
     // Another process may have saved something that it has yet to name.
     let is_alone = gateway.store.live_processes()?.len() == 1;
@@ -52,6 +59,11 @@ pub(super) fn erase_streams(gateway: &Gateway, time: SystemTime, by: &str) -> Re
             gateway.act(event::ERASED, by, &stream)?;
             fs::remove_file(layout.details(&stream))?;
         }
+    }
+    if gateway.store.is_fleet()
+        && gateway.store.erase_details_before(jiff::Timestamp::try_from(time)?.as_millisecond())? > 0
+    {
+        gateway.act(event::ERASED, by, "details past `keep_details`")?;
     }
     gateway.store.expire_jobs(gateway.config.load().retention.keep)?;
     Ok(gateway.store.forget_jobs_before(jiff::Timestamp::try_from(time)?.as_millisecond())?)

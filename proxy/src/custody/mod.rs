@@ -47,7 +47,10 @@ impl Custody {
 
 /// Closes the streams that dead processes left. Blocks.
 pub(crate) fn recover(gateway: &Gateway) -> Result<()> {
-    with_upkeep(gateway, |upkeep| Ok(gateway.store.keep_notes(&upkeep.recover()?)?))
+    if gateway.home.ledger().open_streams()?.iter().all(|stream| gateway.ledger.synced(stream).is_some()) {
+        return Ok(());
+    }
+    with_upkeep(gateway, |upkeep| Ok(gateway.publish(&upkeep.recover()?)?))
 }
 
 /// Gives each closed stream of format 1 its tree head. Blocks.
@@ -59,7 +62,7 @@ pub(crate) fn adopt(gateway: &Gateway) -> Result<()> {
         let heads = headless
             .filter_map(|stream| upkeep.adopt(&stream).transpose())
             .collect::<io::Result<Vec<_>>>()?;
-        Ok(gateway.store.keep_notes(&heads)?)
+        Ok(gateway.publish(&heads)?)
     })
 }
 
@@ -69,6 +72,15 @@ pub(crate) fn tend(gateway: &Gateway) -> Result<prune::Pruned> {
     let (config, layout) = (gateway.config.load_full(), gateway.home.ledger());
     let Custody { max_size, keep, keep_details, .. } = config.custody;
     adopt(gateway)?;
+    // What an outage, or a time before the fleet, left only here. Nothing may be pruned before it is shipped.
+    if gateway.store.is_fleet() {
+        let (open, mut heads) = (layout.open_streams()?, layout.notes(Kind::Head)?);
+        heads.retain(|head| {
+            !open.contains(&head.subject)
+                && gateway.store.head(&head.subject).is_ok_and(|kept| kept.as_ref() != Some(head))
+        });
+        gateway.publish(&heads)?;
+    }
     // A small stream stays plain for a while, for whoever wants to read it. Compression needs room, so may fail.
     let compressed = with_upkeep(gateway, |upkeep| {
         for stream in layout.streams()?.iter().take_while(|_| !gateway.draining.is_cancelled()) {
@@ -91,6 +103,22 @@ pub(crate) fn tend(gateway: &Gateway) -> Result<prune::Pruned> {
 /// The same, at most once a minute across all processes.
 pub(crate) fn tend_if_due(gateway: &Gateway) -> Result<()> {
     if gateway.home.is_due("upkeep.done", Duration::from_secs(60)) { tend(gateway).map(drop) } else { Ok(()) }
+}
+
+/// Writes to the store, and reads that back over a connection of its own.
+pub(crate) fn prove_persistence(home: &crate::home::Home) -> Result<String> {
+    let (store, mark, mut apart) =
+        (crate::store::Store::open(home)?, uuid::Uuid::new_v4().to_string(), home.clone());
+    store.mark("doctor", &[(mark.clone(), 1)], crate::store::now() + 60_000)?;
+    apart.database.iter_mut().for_each(|(_, opened)| *opened = Default::default());
+    anyhow::ensure!(
+        crate::store::Store::open(&apart)?.marks("doctor")?.contains_key(&mark),
+        "what was written could not be read back"
+    );
+    Ok(format!(
+        "{}: written, and read back over another connection",
+        if store.is_fleet() { "Postgres" } else { "SQLite" }
+    ))
 }
 
 fn is_older(time: Option<SystemTime>, age: Duration) -> bool {

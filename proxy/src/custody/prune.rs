@@ -60,7 +60,11 @@ pub(crate) fn prune(gateway: &Gateway, order: &Order<'_>) -> Result<Pruned> {
             Some(tombstone) => {
                 if !order.is_dry {
                     gateway.act(event::PRUNED, order.by, &stream)?;
-                    gateway.store.keep_notes(std::slice::from_ref(&tombstone))?;
+                    // A fleet's database keeps the stream: only this home's copy goes.
+                    match gateway.store.is_fleet() {
+                        true => gateway.publish(layout.note(veda_ledger::Kind::Head, &stream)?.as_slice())?,
+                        false => gateway.store.keep_notes(std::slice::from_ref(&tombstone))?,
+                    }
                     with_upkeep(gateway, |upkeep| Ok(upkeep.remove(&tombstone)?))?;
                 }
                 report.bytes += bytes;
@@ -70,7 +74,9 @@ pub(crate) fn prune(gateway: &Gateway, order: &Order<'_>) -> Result<Pruned> {
     }
     // What is older than every record can no longer be looked up.
     let oldest = layout.streams()?.first().and_then(|stream| veda_ledger::began_at(stream));
-    if let Some(oldest) = oldest.filter(|_| !order.is_dry && !report.pruned.is_empty()) {
+    if let Some(oldest) =
+        oldest.filter(|_| !order.is_dry && !report.pruned.is_empty() && !gateway.store.is_fleet())
+    {
         gateway.store.forget_jobs_before(oldest.as_millisecond())?;
     }
     Ok(report)

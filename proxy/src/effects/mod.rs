@@ -8,6 +8,7 @@ mod locks;
 pub(crate) mod paths;
 pub(crate) mod retention;
 mod settle;
+mod shelf;
 pub(crate) mod undo;
 pub(crate) mod workspace;
 
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::course::Course;
 pub(crate) use self::locks::Locks;
 pub(crate) use self::settle::{Guarded, masker, settle_inherited};
+pub(crate) use self::shelf::Shelf;
 
 /// How to read one call back and undo it. Stored with its job, so a released shape stays readable.
 #[derive(Clone, Debug, Serialize, Deserialize)]

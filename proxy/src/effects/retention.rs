@@ -64,14 +64,18 @@ pub(crate) fn collect(gateway: &Gateway, grace: Duration) -> Result<()> {
             blobs.extend([plan.before, plan.after].into_iter().flatten().flat_map(super::api::State::digests))
         }
     })?;
+    if gateway.store.is_fleet() {
+        gateway.store.sweep_checkpoints(&blobs, crate::store::now() - i64::try_from(grace.as_millis())?)?;
+        crate::home::make_private_folder(&gateway.home.join("checkpoints"))?;
+    }
     Ok(vault.sweep(snapshots, blobs, keep, grace)?)
 }
 
 /// The same, at most once an hour across all processes.
 pub(crate) fn collect_if_due(gateway: &Gateway) -> Result<()> {
     let period = gateway.config.load().retention.keep.min(Duration::from_secs(3600));
-    let is_due =
-        gateway.home.join("checkpoints").is_dir() && gateway.home.is_due("checkpoints/collected", period);
+    let is_due = (gateway.store.is_fleet() || gateway.home.join("checkpoints").is_dir())
+        && gateway.home.is_due("checkpoints/collected", period);
     if is_due { collect(gateway, GRACE) } else { Ok(()) }
 }
 

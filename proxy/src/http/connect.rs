@@ -6,14 +6,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::HeaderValue;
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
-use rustls::server::{Acceptor, ClientHello};
+use rustls::server::Acceptor;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
-use veda_policies::{Endpoint, Host, Scheme};
+use veda_policies::{Endpoint, Host, Http, Scheme, UrlPath};
 
-use super::proxy::{Inside, Proxy};
+use super::proxy::{Inside, Proxy, Relayed};
 use super::server::{HEAD_TIMEOUT, Handler, peek, serve_connection};
 use super::{Download, Request, Response, normalise, problem, tunnel};
 use crate::pipeline::{Caller, Intake, classify};
@@ -28,26 +26,49 @@ pub(super) async fn open(
     peer: IpAddr,
 ) -> Response {
     let gateway = Arc::clone(proxy.gateway());
-    let http = match normalise::connect(&request) {
-        Ok(http) => http,
+    let endpoint = match normalise::connect(&request) {
+        Ok(endpoint) => endpoint,
         Err(refusal) => return problem::turn_away(&gateway, caller, request, refusal).await,
     };
-    let (upgrade, endpoint) = (hyper::upgrade::on(&mut request), http.endpoint.clone());
-    let mut intake = Intake::new(caller);
-    intake.call.http = Some(http);
-    intake.objection = classify::http(&mut intake).err();
-    if intake.caller.config.policy.tunnels(&intake.call) || request.headers().contains_key(super::TUNNEL_ONLY)
+    let (client, intake) =
+        (tunnel::upgraded(hyper::upgrade::on(&mut request)), intake(caller, endpoint.clone()));
+    let is_relay = (endpoint.host.as_str(), endpoint.port) == (super::OWN_HOST, super::RELAY_PORT);
+    if !is_relay
+        && (intake.caller.config.policy.tunnels(&intake.call)
+            || request.headers().contains_key(super::TUNNEL_ONLY))
     {
-        return tunnel::open(&gateway, intake, upgrade).await;
+        return tunnel::open(&gateway, intake, client).await;
     }
     let inside = Inside { proxy, opener: intake.caller, credential, scheme: Scheme::Http, endpoint };
-    gateway.tasks.spawn(intercept(inside, upgrade, peer));
+    gateway.tasks.spawn(async move {
+        match client.await {
+            Some(io) if is_relay => serve_connection(io, peer, Arc::new(Relayed(inside))).await,
+            Some(io) => intercept(inside, io, peer).await,
+            None => {}
+        }
+    });
     Response::new(Download::default())
 }
 
-async fn intercept(mut inside: Inside, upgrade: OnUpgrade, peer: IpAddr) {
-    let Ok(upgraded) = upgrade.await else { return };
-    let Some(io) = peek(Box::new(TokioIo::new(upgraded)), inside.closing()).await else { return };
+/// The call that a tunnel to `endpoint` would be.
+pub(super) fn intake(caller: Caller, endpoint: Endpoint) -> Intake {
+    let (mut intake, path) = (Intake::new(caller), UrlPath::parse("").ok());
+    let http = |path| Http {
+        scheme: Scheme::Https,
+        endpoint,
+        method: http::Method::CONNECT,
+        method_override: None,
+        path,
+        query: None,
+        headers: Default::default(),
+    };
+    intake.call.http = path.map(http);
+    intake.objection = classify::http(&mut intake).err();
+    intake
+}
+
+pub(super) async fn intercept(mut inside: Inside, io: Box<dyn Io>, peer: IpAddr) {
+    let Some(io) = peek(io, inside.closing()).await else { return };
     let is_tls = io.buffer().first() == Some(&TLS_HANDSHAKE);
     let mut io: Box<dyn Io> = Box::new(io);
     if is_tls {
@@ -83,7 +104,7 @@ async fn accept_tls(inside: &Inside, io: Box<dyn Io>) -> Result<Box<dyn Io>, Opt
         )
     };
     let start = LazyConfigAcceptor::new(Acceptor::default(), io).await.map_err(failed)?;
-    check_server_name(&start.client_hello(), &inside.endpoint)?;
+    check_server_name(start.client_hello().server_name(), &inside.endpoint)?;
     let config = inside
         .proxy
         .interception
@@ -95,8 +116,8 @@ async fn accept_tls(inside: &Inside, io: Box<dyn Io>) -> Result<Box<dyn Io>, Opt
     Ok(Box::new(start.into_stream(config).await.map_err(failed)?))
 }
 
-pub(super) fn check_server_name(hello: &ClientHello<'_>, endpoint: &Endpoint) -> Result<(), Refusal> {
-    match hello.server_name() {
+pub(super) fn check_server_name(name: Option<&str>, endpoint: &Endpoint) -> Result<(), Refusal> {
+    match name {
         Some(name) if Host::parse(name).ok().as_ref() != Some(&endpoint.host) => Err(Code::RequestAmbiguous
             .because(format!("the tunnel is to {}, but its TLS handshake names {name}", endpoint.host))),
         _ => Ok(()),

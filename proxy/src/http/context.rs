@@ -1,4 +1,4 @@
-//! `POST http://veda.internal/context`: an agent has its memory slices filtered.
+//! `http://veda.internal`, where an agent has its memory slices filtered and finds the certificate authority.
 
 use std::sync::Arc;
 
@@ -27,8 +27,15 @@ pub(super) async fn answer(gateway: &Arc<Gateway>, caller: Caller, request: Requ
 async fn respond(gateway: &Arc<Gateway>, caller: &Caller, request: Request) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
     let mut upload = Upload::new(body, &head.headers);
+    if head.method == Method::GET && head.uri.path() == "/ca.pem" {
+        let pem = std::fs::read(gateway.home.join("ca.pem"))
+            .map_err(|error| Code::UpstreamFailed.because(error.to_string()))?;
+        return Ok(problem::with_body(StatusCode::OK, "application/x-pem-file", pem));
+    }
     if head.method != Method::POST || head.uri.path() != "/context" {
-        return Err(Code::RequestInvalid.because("veda itself answers only `POST /context`"));
+        return Err(
+            Code::RequestInvalid.because("veda itself answers only `POST /context` and `GET /ca.pem`")
+        );
     }
     gateway.watch.view()?.check_halt(&caller.agent)?;
     let question = Question::deserialize(veda_handoff::json::parse(&upload.hold().await?)?)
@@ -40,6 +47,3 @@ async fn respond(gateway: &Arc<Gateway>, caller: &Caller, request: Request) -> R
     let governed = govern_context(gateway, caller, None, &question.slices, audience)?;
     Ok(problem::json_response(StatusCode::OK, &json!(governed)))
 }
-
-/// Reserved for private use, so no real host has it.
-pub(super) const OWN_HOST: &str = "veda.internal";

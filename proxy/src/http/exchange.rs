@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::{Method, StatusCode, Version, header};
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
+
 use veda_policies::{Endpoint, Scheme};
 
 use super::normalise::{self, media_type, strip_hop};
@@ -18,7 +18,7 @@ use crate::gateway::Gateway;
 use crate::mcp::inspect::{self, Inspection};
 use crate::pipeline::{Answered, Caller, Completion, Intake, Pipeline, classify};
 use crate::refusal::Refusal;
-use crate::upstream::{Answer, Io};
+use crate::upstream::Answer;
 use crate::watch::Cutoff;
 
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ pub(crate) async fn run(
         Destination::InRequest => request.uri().host(),
         Destination::Tunnel(_, endpoint) => Some(endpoint.host.as_str()),
     };
-    if host.map_or(request.uri().path() == "/context", |host| host.eq_ignore_ascii_case(context::OWN_HOST)) {
+    if host.map_or(request.uri().path() == "/context", |host| host.eq_ignore_ascii_case(super::OWN_HOST)) {
         return Box::pin(context::answer(gateway, caller, request)).await;
     }
     let (parts, body) = request.into_parts();
@@ -223,12 +223,7 @@ pub(crate) fn relay(
 ) -> Response {
     if let (StatusCode::SWITCHING_PROTOCOLS, Some(client)) = (answer.status(), upgrade) {
         let server = hyper::upgrade::on(&mut answer);
-        tunnel::relay(
-            client,
-            async { Some(Box::new(TokioIo::new(server.await.ok()?)) as Box<dyn Io>) },
-            None,
-            completion,
-        );
+        tunnel::relay(tunnel::upgraded(client), tunnel::upgraded(server), None, completion);
         return for_client(answer).map(|_| Download::default());
     }
     let mut response = for_client(answer).map(Download::upstream);

@@ -11,6 +11,7 @@ pub(crate) mod normalise;
 mod own_server;
 pub(crate) mod problem;
 mod proxy;
+pub(crate) mod redirected;
 mod routing;
 pub(crate) mod server;
 mod tunnel;
@@ -31,3 +32,7 @@ pub(crate) const VEDA_CALL: HeaderName = HeaderName::from_static("veda-call");
 pub(crate) const VEDA_CODE: HeaderName = HeaderName::from_static("veda-code");
 /// On a `CONNECT`: the client will not speak HTTP inside, so it wants a tunnel or a refusal.
 pub(crate) const TUNNEL_ONLY: &str = "veda-tunnel";
+/// Where agents reach veda itself. It is reserved for private use, so no real host has it.
+pub(crate) const OWN_HOST: &str = "veda.internal";
+/// A `CONNECT` to it opens a connection to the proxy, under the credential of that `CONNECT`.
+pub(crate) const RELAY_PORT: u16 = 1;

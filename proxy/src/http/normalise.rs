@@ -74,20 +74,12 @@ pub(crate) fn request(parts: &mut Parts, tunnel: Option<(Scheme, &Endpoint)>) ->
     Ok(http)
 }
 
-pub(super) fn connect(request: &Request) -> Result<Http, Refusal> {
+pub(super) fn connect(request: &Request) -> Result<Endpoint, Refusal> {
     let authority = request.uri().authority().filter(|_| request.uri().scheme().is_none());
-    Ok(Http {
-        scheme: Scheme::Https,
-        endpoint: Endpoint::parse(
-            authority.ok_or_else(|| Code::RequestInvalid.because("CONNECT takes `host:port`"))?.as_str(),
-            None,
-        )?,
-        method: Method::CONNECT,
-        method_override: None,
-        path: UrlPath::parse("")?,
-        query: None,
-        headers: HeaderMap::new(),
-    })
+    Ok(Endpoint::parse(
+        authority.ok_or_else(|| Code::RequestInvalid.because("CONNECT takes `host:port`"))?.as_str(),
+        None,
+    )?)
 }
 
 /// Removes the headers that describe one connection, and veda's own. Framing is left to hyper.

@@ -126,7 +126,7 @@ pub(super) fn describe(parts: &http::request::Parts) -> String {
 }
 
 /// Answers on a connection that hyper is not serving, and closes it.
-pub(super) async fn write_raw(
+pub(crate) async fn write_raw(
     mut io: impl AsyncRead + AsyncWrite + Unpin,
     call: Option<Uuid>,
     refusal: Refusal,

@@ -65,6 +65,7 @@ impl Proxy {
 }
 
 /// The inside of an intercepted `CONNECT`.
+#[derive(Clone)]
 pub(super) struct Inside {
     pub(super) proxy: Arc<Proxy>,
     /// Who opened it.
@@ -96,5 +97,27 @@ impl Handler for Inside {
 
     fn suspect(&self) -> Option<Caller> {
         Some(self.opener.clone())
+    }
+}
+
+/// A connection that `veda relay` passes on.
+pub(super) struct Relayed(pub(super) Inside);
+
+impl Handler for Relayed {
+    fn gateway(&self) -> &Arc<Gateway> {
+        self.0.gateway()
+    }
+
+    fn handle(self: Arc<Self>, mut request: Request, peer: IpAddr) -> impl Future<Output = Response> + Send {
+        request
+            .headers_mut()
+            .extend(self.0.credential.clone().map(|credential| (header::PROXY_AUTHORIZATION, credential)));
+        // Boxed, because what it handles may be another such connection.
+        Box::pin(Arc::clone(&self.0.proxy).handle(request, peer))
+            as std::pin::Pin<Box<dyn Future<Output = Response> + Send>>
+    }
+
+    fn suspect(&self) -> Option<Caller> {
+        self.0.suspect()
     }
 }

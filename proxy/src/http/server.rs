@@ -1,7 +1,7 @@
 //! Accepts connections and speaks HTTP/1.1 or HTTP/2 on them, for every listener that veda has.
 
 use std::convert::Infallible;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,8 +49,12 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub(crate) fn bind(address: SocketAddr) -> Result<Self> {
-        let socket = std::net::TcpListener::bind(address)
-            .map_err(|error| usage!("cannot listen on {address}: {error}"))?;
+        // Every address of both families, or of the one that there is.
+        let only_v4 =
+            (address.ip() == Ipv6Addr::UNSPECIFIED).then(|| SocketAddr::from(([0; 4], address.port())));
+        let socket =
+            std::net::TcpListener::bind(&[address].into_iter().chain(only_v4).collect::<Vec<_>>()[..])
+                .map_err(|error| usage!("cannot listen on {address}: {error}"))?;
         Ok(Self::from_socket(socket)?)
     }
 

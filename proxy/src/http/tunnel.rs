@@ -16,7 +16,11 @@ use crate::records::Outcome;
 use crate::refusal::{Code, Refusal};
 use crate::upstream::Io;
 
-pub(super) async fn open(gateway: &Arc<Gateway>, intake: Intake, client: OnUpgrade) -> Response {
+pub(super) async fn open(
+    gateway: &Arc<Gateway>,
+    intake: Intake,
+    client: impl Future<Output = Option<Box<dyn Io>>> + Send + 'static,
+) -> Response {
     let reply = Pipeline(Arc::clone(gateway)).submit(intake, Dial).await;
     let response = match reply.result {
         Ok(Answered::Forwarded((server, endpoint), completion)) => {
@@ -51,18 +55,21 @@ impl Tool for Dial {
 /// Copies both ways until both have ended or the agent is halted. With an `endpoint`, a TLS
 /// handshake from the client must name that host.
 pub(super) fn relay(
-    client: OnUpgrade,
+    client: impl Future<Output = Option<Box<dyn Io>>> + Send + 'static,
     server: impl Future<Output = Option<Box<dyn Io>>> + Send + 'static,
     endpoint: Option<Endpoint>,
     mut completion: Completion,
 ) {
     completion.gateway.tasks.clone().spawn(async move {
-        let (Ok(client), Some(server)) = tokio::join!(client, server) else { return };
-        let (mut from_client, to_client) = tokio::io::split(TokioIo::new(client));
+        let (Some(client), Some(server)) = tokio::join!(client, server) else { return };
+        let (mut from_client, to_client) = tokio::io::split(client);
         let (from_server, to_server) = tokio::io::split(server);
         let outbound = async {
             let checked = match &endpoint {
-                Some(endpoint) => read_opening(&mut from_client, endpoint).await?,
+                Some(endpoint) => {
+                    let (opening, name) = read_hello(&mut from_client).await?;
+                    check_server_name(name.as_deref(), endpoint).map(|()| opening)?
+                }
                 None => Vec::new(),
             };
             copy(checked.as_slice().chain(from_client), to_server).await
@@ -83,27 +90,31 @@ async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> 
     to.shutdown().await.or(Err(None))
 }
 
-/// Reads the client's first bytes, and all of its TLS hello if that is what they start.
-async fn read_opening(
+/// Reads the client's first bytes and, if they start a TLS hello, all of that. Gives them with the host that it names.
+pub(super) async fn read_hello(
     client: &mut (impl AsyncRead + Unpin),
-    endpoint: &Endpoint,
-) -> Result<Vec<u8>, Option<Refusal>> {
+) -> Result<(Vec<u8>, Option<String>), Option<Refusal>> {
     let unreadable =
         || Code::RequestAmbiguous.because("the tunnel starts with a TLS handshake whose host cannot be read");
     let (mut opening, mut acceptor, mut parsed) = (Vec::with_capacity(4096), Acceptor::default(), 0);
     loop {
         let has_ended = client.read_buf(&mut opening).await.or(Err(None))? == 0;
         if opening.first() != Some(&TLS_HANDSHAKE) {
-            return Ok(opening);
+            return Ok((opening, None));
         }
         while let Some(mut rest) = opening.get(parsed..).filter(|rest| !rest.is_empty()) {
             parsed += acceptor.read_tls(&mut rest).ok().filter(|taken| *taken > 0).ok_or_else(unreadable)?;
             if let Some(accepted) = acceptor.accept().map_err(|_| unreadable())? {
-                return Ok(check_server_name(&accepted.client_hello(), endpoint).map(|()| opening)?);
+                return Ok((opening, accepted.client_hello().server_name().map(str::to_owned)));
             }
         }
         if has_ended {
             return Err(None);
         }
     }
+}
+
+/// A connection, once hyper has handed it over.
+pub(super) async fn upgraded(upgrade: OnUpgrade) -> Option<Box<dyn Io>> {
+    Some(Box::new(TokioIo::new(upgrade.await.ok()?)))
 }

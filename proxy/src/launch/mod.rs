@@ -100,8 +100,28 @@ pub(crate) fn exit_code(status: ExitStatus) -> u8 {
 
 /// Every variable that points some client at the proxy, or makes it trust the proxy's certificates.
 pub(crate) fn proxy_variables(proxy: SocketAddr, trust: &TrustFiles) -> Vec<(String, String)> {
-    let (url, bundle) = (format!("http://{proxy}"), trust.bundle());
     let inherited = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let program = crate::shell::quote(
+        &std::env::current_exe().unwrap_or_default().to_string_lossy().replace('%', "%%"),
+    );
+    let ssh = format!(
+        "-o {}",
+        crate::shell::quote(&format!("ProxyCommand={program} {TUNNEL_COMMAND} {proxy} %h %p"))
+    );
+    let mut variables = client_variables(proxy, trust);
+    // Later options win in Java, and earlier folders in Python.
+    for (name, options) in variables.iter_mut().filter(|(name, _)| name == "JAVA_TOOL_OPTIONS") {
+        inherited(name).inspect(|earlier| *options = format!("{earlier} {options}"));
+    }
+    let folders = inherited("PYTHONPATH")
+        .map_or(trust.python_folder(), |folders| format!("{}:{folders}", trust.python_folder()));
+    let ssh = format!("{} {ssh}", inherited("GIT_SSH_COMMAND").unwrap_or("ssh".into()));
+    variables.extend([("GIT_SSH_COMMAND".into(), ssh), ("PYTHONPATH".into(), folders)]);
+    variables
+}
+
+/// Those of them that hold wherever the client runs.
+pub(crate) fn client_variables(proxy: SocketAddr, trust: &TrustFiles) -> Vec<(String, String)> {
     let java = ["http", "https"]
         .map(|scheme| format!("-D{scheme}.proxyHost={} -D{scheme}.proxyPort={}", proxy.ip(), proxy.port()))
         .join(" ");
@@ -110,36 +130,21 @@ pub(crate) fn proxy_variables(proxy: SocketAddr, trust: &TrustFiles) -> Vec<(Str
         trust.java_store(),
         trust::JAVA_PASSWORD
     );
-    let program = crate::shell::quote(
-        &std::env::current_exe().unwrap_or_default().to_string_lossy().replace('%', "%%"),
-    );
-    let ssh = format!(
-        "-o {}",
-        crate::shell::quote(&format!("ProxyCommand={program} {TUNNEL_COMMAND} {proxy} %h %p"))
-    );
     let others = [
-        ("GIT_SSH_COMMAND", format!("{} {ssh}", inherited("GIT_SSH_COMMAND").unwrap_or("ssh".into()))),
         ("NODE_USE_ENV_PROXY", "1".to_owned()),
         ("SYSTEM_WGETRC", trust.wgetrc()),
-        // Later options win in Java, and earlier folders in Python.
-        (
-            "JAVA_TOOL_OPTIONS",
-            inherited("JAVA_TOOL_OPTIONS").map_or(java.clone(), |options| format!("{options} {java}")),
-        ),
-        (
-            "PYTHONPATH",
-            inherited("PYTHONPATH")
-                .map_or(trust.python_folder(), |folders| format!("{}:{folders}", trust.python_folder())),
-        ),
+        ("JAVA_TOOL_OPTIONS", java),
     ];
     let each = |names: &'static [&'static str], value: &str| {
         names.iter().map(|name| (*name, value.to_owned())).collect::<Vec<_>>()
     };
-    [each(PROXY, &url), each(BYPASS, ""), each(TRUST, &bundle), others.into()]
-        .concat()
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value))
-        .collect()
+    let all = [
+        each(PROXY, &format!("http://{proxy}")),
+        each(BYPASS, ""),
+        each(TRUST, &trust.bundle()),
+        others.into(),
+    ];
+    all.concat().into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
 pub(crate) const TUNNEL_COMMAND: &str = "internal-tunnel";

@@ -2,33 +2,45 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use tempfile::TempDir;
 use veda_certs::Trust;
 
-/// Removed on drop.
-pub(crate) struct TrustFiles(TempDir);
+pub(crate) struct TrustFiles {
+    folder: PathBuf,
+    _temporary: Option<TempDir>,
+}
 
 impl TrustFiles {
-    /// `roots` are trusted too: most variables replace a client's roots, and tunnels still need them.
+    /// In a folder that is removed on drop.
     pub(crate) fn write(authority: &Path, roots: &Trust) -> Result<Self> {
-        let (authority, mut roots) = (fs::read(authority)?, roots.clone());
-        roots.add_pem(&authority)?;
         let folder = tempfile::Builder::new()
             .prefix("veda-trust-")
             .permissions(Permissions::from_mode(0o755))
             .tempdir();
-        let files = Self(folder.context("cannot make a temporary folder")?);
-        fs::create_dir(files.python_folder())?;
-        fs::write(files.path("ca.pem"), authority)?;
-        fs::write(files.path("python/sitecustomize.py"), include_str!("sitecustomize.py"))?;
-        fs::write(files.bundle(), roots.bundle())?;
-        fs::write(files.wgetrc(), format!("ca_certificate = {}\n", files.bundle()))?;
-        fs::write(files.java_store(), java_store(&roots)?)?;
-        Ok(files)
+        let folder = folder.context("cannot make a temporary folder")?;
+        let files = Self { folder: folder.path().into(), _temporary: Some(folder) };
+        files.fill(&fs::read(authority)?, roots).map(|()| files)
+    }
+
+    pub(crate) fn at(folder: PathBuf) -> Self {
+        Self { folder, _temporary: None }
+    }
+
+    /// `roots` are trusted too: most variables replace a client's roots, and tunnels still need them.
+    pub(crate) fn fill(&self, authority: &[u8], roots: &Trust) -> Result<()> {
+        let mut roots = roots.clone();
+        roots.add_pem(authority)?;
+        fs::create_dir_all(self.python_folder())
+            .with_context(|| format!("cannot write in {}", self.folder.display()))?;
+        fs::write(self.path("ca.pem"), authority)?;
+        fs::write(self.path("python/sitecustomize.py"), include_str!("sitecustomize.py"))?;
+        fs::write(self.bundle(), roots.bundle())?;
+        fs::write(self.wgetrc(), format!("ca_certificate = {}\n", self.bundle()))?;
+        Ok(fs::write(self.java_store(), java_store(&roots)?)?)
     }
 
     pub(super) fn bundle(&self) -> String {
@@ -48,7 +60,7 @@ impl TrustFiles {
     }
 
     fn path(&self, name: &str) -> String {
-        self.0.path().join(name).to_string_lossy().into_owned()
+        self.folder.join(name).to_string_lossy().into_owned()
     }
 }
 

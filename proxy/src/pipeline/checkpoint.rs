@@ -56,6 +56,10 @@ pub(super) async fn checkpoint(case: &mut Case, admitted: Admitted) -> Result<Ch
 
 async fn save_files(case: &Case) -> Result<files::FilePlan, Refusal> {
     let (intake, gateway) = (&case.intake, Arc::clone(&case.gateway));
+    if gateway.environment.is_home_ephemeral {
+        return Err(Code::CheckpointUnavailable
+            .because("a checkpoint of files needs a volume, and this home would go with its pod"));
+    }
     let (files, workspace, args) = (
         intake.files.clone(),
         intake.workspace.clone(),
@@ -117,7 +121,7 @@ async fn save_artifact(case: &Case, plan: &mut ApiPlan, access: &Access) -> Resu
             || (plan.inquiry.action != Action::Put
                 && case.intake.caller.config.has_credential_for(&case.intake.call)));
     plan.before = Some(
-        State::save(case.gateway.vault(), before, case.effect == Effect::Reversible)
+        State::save(case.gateway.shelf(), before, case.effect == Effect::Reversible)
             .await
             .map_err(|error| refuse(Code::CheckpointFailed, &error))?,
     );

@@ -13,6 +13,7 @@ use super::checkpoint::Checkpointed;
 use super::decide::Decided;
 use super::{Caller, Case, Completion, Intake, screen, seal};
 use crate::effects::Guarded;
+use crate::fleet::Shipper;
 use crate::gateway::Gateway;
 use crate::records::{self, Decision, Detail, Intent, event};
 use crate::redact;
@@ -31,15 +32,27 @@ pub(super) struct Recorded {
 pub(super) async fn intent(case: &Case, checkpointed: Checkpointed) -> Result<Recorded, Refusal> {
     let Checkpointed { route, guarded, .. } = checkpointed;
     let kind = Kind::Allowed { job: guarded.as_ref().map(|guarded| &guarded.job), parent: None };
-    match write(case, kind).await {
+    match permit(case, kind).await {
         Ok(receipt) => Ok(Recorded { route, guarded, _receipt: receipt }),
-        Err(error) => {
+        Err(refusal) => {
             if let Some(guarded) = guarded {
                 guarded.abandon().await;
             }
-            Err(unavailable(&error))
+            Err(refusal)
         }
     }
+}
+
+/// In a fleet, a write's intent is committed to the database too.
+async fn permit(case: &Case, kind: Kind<'_>) -> Result<Receipt, Refusal> {
+    let receipt = write(case, kind).await.map_err(|error| unavailable(&error))?;
+    if case.effect != Effect::Read && case.gateway.shipper.is_some() {
+        // The intent stands here, and will be shipped, so it needs its outcome.
+        Box::pin(Shipper::commit(&case.gateway, receipt.place()))
+            .await
+            .inspect_err(|refusal| Completion::new(case).fail(refusal))?;
+    }
+    Ok(receipt)
 }
 
 pub(super) async fn plan(case: &Case, _: &Decided) -> Result<(), Refusal> {
@@ -79,9 +92,7 @@ pub(crate) async fn record_own(gateway: &Arc<Gateway>, own: OwnCall<'_>) -> Resu
     case.id = own.id;
     case.gates =
         Governance { budget_cleared: true, legal_cleared: true, spe_chain_passed: true, zte_cleared: true };
-    write(&case, Kind::Allowed { job: own.job, parent: own.parent })
-        .await
-        .map_err(|error| unavailable(&error))?;
+    permit(&case, Kind::Allowed { job: own.job, parent: own.parent }).await?;
     Ok(Completion::new(&case))
 }
 

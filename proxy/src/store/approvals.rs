@@ -18,7 +18,7 @@ impl Store {
     /// Takes the approval if there is one, and otherwise notes that one is wanted.
     pub(crate) fn claim_approval(&self, key: &str) -> Result<Standing> {
         self.transact(Access::Durable(key), |sql| {
-            sql.execute("DELETE FROM approvals WHERE expires_at < ?1", [now()])?;
+            sql.execute("DELETE FROM approvals WHERE key = ?1 AND expires_at < ?2", (key, now()))?;
             let found: Vec<(String, String)> =
                 sql.rows("SELECT state, answered_by FROM approvals WHERE key = ?1", [key])?;
             let (state, by) = found.into_iter().next().unwrap_or_default();
@@ -29,7 +29,8 @@ impl Store {
                 "pending" => Ok(Standing::Pending),
                 "rejected" => Ok(Standing::Rejected(by)),
                 "approved" => {
-                    sql.execute(spend, (key, now() + OPEN_FOR, now())).map(|_| Standing::Approved(by))
+                    sql.execute(spend, (key, now() + OPEN_FOR, now()))?;
+                    sql.change_view().map(|()| Standing::Approved(by))
                 }
                 _ => sql.execute(ask, (key, now() + OPEN_FOR)).map(|_| Standing::New),
             }
@@ -50,6 +51,7 @@ impl Store {
                           DO UPDATE SET state = ?2, answered_by = ?3, expires_at = ?4 WHERE approvals.spent_at <= ?5";
             let state = if is_approved { "approved" } else { "rejected" };
             let is_open = sql.execute(upsert, (key, state, by, now() + OPEN_FOR, asked_at))? == 1;
+            sql.change_view()?;
             Ok(is_open.then(record).transpose()?.is_some())
         })
     }

@@ -20,14 +20,15 @@ impl Store {
             sql.execute(
                 "INSERT INTO halts (agent, halted_by, halted_at) VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING",
                 (agent, by, now()),
-            )
-            .map(drop)
+            )?;
+            sql.change_view()
         })
     }
 
     /// Lifts one agent's halt, or every halt. Returns whether there was any.
     pub(crate) fn resume(&self, agent: &str) -> Result<bool> {
         self.transact(Access::Durable("halts"), |sql| {
+            sql.change_view()?;
             Ok(sql.execute("DELETE FROM halts WHERE agent = ?1 OR ?1 = ?2", [agent, EVERY_AGENT])? > 0)
         })
     }

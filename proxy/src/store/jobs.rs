@@ -70,19 +70,19 @@ impl Job {
     /// `query` gives the columns `state, due_at, job`.
     pub(super) fn select(sql: &mut Sql<'_>, query: &str, parameters: impl Serialize) -> Result<Vec<Self>> {
         let rows: Vec<(_, _, String)> = sql.rows(query, parameters)?;
-        rows.into_iter()
-            .map(|(state, due_at, job)| Ok(Self { state, due_at, ..serde_json::from_str(&job)? }))
-            .collect()
+        rows.into_iter().map(|(state, due_at, job)| Ok(Self { state, due_at, ..sql.decode(&job)? })).collect()
     }
 
     fn marker(&self) -> Option<&str> {
         if let Plan::Api(plan) = &self.plan { plan.inquiry.marker.as_deref() } else { None }
     }
 
-    fn insert(&self, sql: &mut Sql<'_>, process: &str) -> Result<()> {
+    fn insert(&self, sql: &mut Sql<'_>, process: &str, home: &str) -> Result<()> {
+        // Files are on one machine, and so are their checkpoints.
+        let home = if let Plan::Files(_) = self.plan { home } else { "" };
         let inserted = sql.execute(
-            "INSERT INTO jobs (call, position, run, task, state, process, created_at, resource, marker, job)
-             VALUES (?1, (SELECT coalesce(max(position), 0) + 1 FROM jobs), ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)",
+            "INSERT INTO jobs (call, position, run, task, state, process, created_at, resource, marker, job, home)
+             VALUES (?1, (SELECT coalesce(max(position), 0) + 1 FROM jobs), ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)",
             (
                 self.call,
                 &self.run,
@@ -92,7 +92,8 @@ impl Job {
                 now(),
                 self.plan.resource(),
                 self.marker(),
-                serde_json::to_string(self)?,
+                sql.encode(self)?,
+                home,
             ),
         );
         inserted.map(drop)
@@ -102,7 +103,7 @@ impl Job {
     fn update(&self, sql: &mut Sql<'_>) -> Result<()> {
         let updated = sql.execute(
             "UPDATE jobs SET state = ?2, due_at = ?3, resource = ?4, job = ?5 WHERE call = ?1 AND state != 'undone'",
-            (self.call, self.state, self.due_at, self.plan.resource(), serde_json::to_string(self)?),
+            (self.call, self.state, self.due_at, self.plan.resource(), sql.encode(self)?),
         );
         updated.map(drop)
     }
@@ -110,7 +111,7 @@ impl Job {
 
 impl Store {
     pub(crate) fn add_job(&self, job: &Job, process: &str) -> Result<()> {
-        self.transact(Access::Durable("jobs"), |sql| job.insert(sql, process))
+        self.transact(Access::Durable("jobs"), |sql| job.insert(sql, process, &self.home))
     }
 
     /// The same for an agent's write. One that repeats an earlier call's marker takes over its window.
@@ -122,7 +123,7 @@ impl Store {
             {
                 (plan.repeats, plan.inquiry.sent_at) = (Some((first.call, first.run)), first_plan.inquiry.sent_at);
             }
-            job.insert(sql, process).map(|()| job)
+            job.insert(sql, process, &self.home).map(|()| job)
         })
     }
 
@@ -220,13 +221,13 @@ impl Store {
                 .map(|call| Ok(1 - sql.execute(&delete, [call])?))
                 .sum()
         })?;
-        self.0.purge().map(|()| staying)
+        self.database.purge().map(|()| staying)
     }
 
     pub(crate) fn forget_jobs_before(&self, time: i64) -> Result<()> {
         let delete = "DELETE FROM jobs WHERE created_at < ?1 AND state IN ('final', 'unchanged', 'expired') AND due_at IS NULL";
         self.transact(Access::Durable("jobs"), |sql| sql.execute(delete, [time]).map(drop))
-            .and_then(|()| self.0.purge())
+            .and_then(|()| self.database.purge())
     }
 
     pub(crate) fn expire_jobs(&self, keep: Duration) -> Result<()> {
@@ -243,13 +244,15 @@ impl Store {
     /// Shows `visit` those whose checkpoints may yet be needed, a page at a time. An undone call is
     /// undoable again once its undo is undone.
     pub(crate) fn each_job_with_a_checkpoint(&self, mut visit: impl FnMut(Job)) -> Result<()> {
-        let query = "SELECT position, state, job FROM jobs WHERE position < ?1 AND state IN ('pending', 'undoable', 'undone')
+        let query = "SELECT position, state, job FROM jobs WHERE position < ?1 AND home IN ('', ?2) AND state IN ('pending', 'undoable', 'undone')
                      ORDER BY position DESC LIMIT 200";
         self.transact(Access::Read, |sql| {
             let (mut revivable, mut below) = (HashSet::new(), Some(i64::MAX));
             while let Some(start) = below.take() {
-                for (position, state, job) in sql.rows::<(i64, JobState, String)>(query, [start])? {
-                    let job: Job = serde_json::from_str(&job)?;
+                for (position, state, job) in
+                    sql.rows::<(i64, JobState, String)>(query, (start, &self.home))?
+                {
+                    let job = sql.decode(&job)?;
                     below = Some(position);
                     if state != JobState::Undone || revivable.contains(&job.call) {
                         revivable.extend(job.undoes);

@@ -10,6 +10,7 @@ impl Store {
         let upsert = "INSERT INTO marks VALUES (?1, ?2, ?3, ?4) ON CONFLICT (scope, mark) DO UPDATE
                       SET tally = ?3 + CASE WHEN marks.expires_at > ?5 THEN marks.tally ELSE 0 END, expires_at = ?4";
         self.transact(Access::Durable(scope), |sql| {
+            is_watched(scope).then(|| sql.change_view()).transpose()?;
             marks.iter().try_for_each(|(mark, count)| {
                 sql.execute(upsert, (scope, mark, count, expires_at, now())).map(drop)
             })
@@ -18,6 +19,7 @@ impl Store {
 
     pub(crate) fn unmark(&self, scope: &str, marks: &[String]) -> Result<()> {
         self.transact(Access::Durable(scope), |sql| {
+            is_watched(scope).then(|| sql.change_view()).transpose()?;
             let delete = "DELETE FROM marks WHERE scope = ?1 AND mark = ?2";
             marks.iter().try_for_each(|mark| sql.execute(delete, (scope, mark)).map(drop))
         })
@@ -39,8 +41,14 @@ impl Store {
 
     pub(crate) fn forget_lapsed(&self) -> Result<()> {
         self.transact(Access::Fleeting("lapsed"), |sql| {
-            sql.execute("DELETE FROM marks WHERE expires_at < ?1", [now()])?;
-            sql.execute("DELETE FROM steps WHERE expires_at < ?1", [now()]).map(drop)
+            let mut tables = ["marks", "steps", "approvals", "nonce_registry"].into_iter();
+            tables.try_for_each(|table| {
+                sql.execute(&format!("DELETE FROM {table} WHERE expires_at < ?1"), [now()]).map(drop)
+            })
         })
     }
+}
+
+fn is_watched(scope: &str) -> bool {
+    [crate::watch::FAILING, crate::watch::UNHEALTHY].contains(&scope)
 }

@@ -3,6 +3,8 @@
 
 mod approvals;
 mod budgets;
+mod cipher;
+mod fleet;
 mod halts;
 mod jobs;
 mod locks;
@@ -10,6 +12,7 @@ mod marks;
 mod nonces;
 mod notes;
 mod pins;
+mod postgres;
 mod processes;
 mod rates;
 mod reviews;
@@ -18,28 +21,81 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use veda_handoff::HmacKey;
 
 pub(crate) use self::approvals::{OPEN_FOR, Standing};
 pub(crate) use self::budgets::Charge;
+use self::cipher::Cipher;
+pub(crate) use self::fleet::Extent;
 pub(crate) use self::halts::{EVERY_AGENT, Halt};
 pub(crate) use self::jobs::{Job, JobState};
 pub(crate) use self::pins::ToolChange;
+pub(crate) use self::postgres::Address;
+pub(crate) use self::processes::Process;
 pub(crate) use self::rates::{Lease, LeaseRequest};
 pub(crate) use self::sqlite::connect as connect_sqlite;
 pub(crate) use self::steps::{Ending, Progress, StepState};
 use crate::home::Home;
 
 #[derive(Clone)]
-pub(crate) struct Store(Arc<dyn Database>);
+pub(crate) struct Store {
+    database: Arc<dyn Database>,
+    /// In a fleet, tells this home from the others. Empty otherwise.
+    home: Arc<str>,
+    /// In a fleet, once the keys are known.
+    cipher: Arc<OnceLock<Cipher>>,
+}
 
 impl Store {
+    /// Postgres where the home has a database, and never SQLite in its place.
     pub(crate) fn open(home: &Home) -> Result<Self> {
-        Ok(Self(Arc::new(sqlite::Sqlite::open(home)?)))
+        let Some((url, opened)) = &home.database else {
+            return Ok(Self {
+                database: Arc::new(sqlite::Sqlite::open(home)?),
+                home: "".into(),
+                cipher: Arc::default(),
+            });
+        };
+        if let Some(store) = opened.get() {
+            return Ok(store.clone());
+        }
+        let id = home.read_or_make("id", || Ok(uuid::Uuid::new_v4().to_string())).map_err(Error::new)?;
+        let store = Self {
+            database: Arc::new(postgres::Postgres::open(url)?),
+            home: id.into(),
+            cipher: Arc::default(),
+        };
+        Ok(opened.get_or_init(|| store).clone())
+    }
+
+    pub(crate) fn is_fleet(&self) -> bool {
+        !self.home.is_empty()
+    }
+
+    /// Gives a fleet's store its key, which must be the one that every other process gave it.
+    pub(crate) fn unlock_with(&self, key: &HmacKey) -> Result<()> {
+        if self.cipher.get().is_none() && self.is_fleet() {
+            if self.setting("key", &key.id())? != key.id() {
+                return Err(Error::new(
+                    "it belongs to another HMAC key; give every process the same VEDA_HMAC_KEY, and any before it in VEDA_RETIRED_HMAC_KEYS",
+                ));
+            }
+            let _ = self.cipher.set(Cipher::new(key)?);
+        }
+        Ok(())
+    }
+
+    /// Grows whenever something changes that every process must see at once.
+    pub(crate) fn view_changes(&self) -> Result<i64> {
+        Ok(self
+            .transact(Access::Read, |sql| sql.column("SELECT tally FROM view_changes", ()))?
+            .pop()
+            .unwrap_or_default())
     }
 
     /// For async callers: every method of the store blocks.
@@ -55,8 +111,8 @@ impl Store {
 
     fn transact<T>(&self, access: Access<'_>, work: impl FnOnce(&mut Sql<'_>) -> Result<T>) -> Result<T> {
         let (mut work, mut result) = (Some(work), None);
-        self.0.transact(access, &mut |session| {
-            result = work.take().map(|work| work(&mut Sql(session))).transpose()?;
+        self.database.transact(access, &mut |session| {
+            result = work.take().map(|work| work(&mut Sql(session, self.cipher.get()))).transpose()?;
             Ok(())
         })?;
         result.ok_or_else(|| Error::new("the transaction did not run"))
@@ -74,7 +130,10 @@ trait Database: Send + Sync {
     /// Marks `process`, which is this one, as alive for as long as it is.
     fn announce(&self, process: &str) -> Result<()>;
 
-    fn is_alive(&self, process: &str) -> bool;
+    /// Only a process that was last seen before this time may be dead.
+    fn suspects_before(&self) -> i64;
+
+    fn is_alive(&self, process: &str, seen_at: i64) -> bool;
 
     /// Leaves as little as it can of what was deleted.
     fn purge(&self) -> Result<()>;
@@ -83,10 +142,12 @@ trait Database: Send + Sync {
 #[derive(Clone, Copy)]
 enum Access<'a> {
     Read,
+    /// Each statement stands alone, and needs no lock.
+    Statement,
     /// Excludes other writers of the same scope, and survives a power cut.
-    Durable(#[expect(dead_code, reason = "SQLite has one writer, whatever the scope")] &'a str),
-    /// The same, for what is void after a power cut anyway.
-    Fleeting(#[expect(dead_code, reason = "SQLite has one writer, whatever the scope")] &'a str),
+    Durable(&'a str),
+    /// The same, for what is void after this machine's power cut anyway.
+    Fleeting(&'a str),
 }
 
 /// Parameters (`?1`, `?2`) and cells are nulls, integers and text.
@@ -96,9 +157,27 @@ trait Session {
 }
 
 /// A [`Session`] that takes and gives tuples.
-struct Sql<'a>(&'a mut dyn Session);
+struct Sql<'a>(&'a mut dyn Session, Option<&'a Cipher>);
 
-impl Sql<'_> {
+impl<'a> Sql<'a> {
+    fn plain(session: &'a mut dyn Session) -> Self {
+        Self(session, None)
+    }
+
+    /// A job as JSON, which in a fleet is encrypted.
+    fn encode(&self, job: &Job) -> Result<String> {
+        let json = serde_json::to_string(job)?;
+        self.1.map(|cipher| cipher.seal("job", json.as_bytes())).unwrap_or(Ok(json))
+    }
+
+    fn decode(&self, text: &str) -> Result<Job> {
+        let opened = self.1.map(|cipher| cipher.open("job", text)).transpose()?;
+        Ok(serde_json::from_slice(opened.as_deref().unwrap_or(text.as_bytes()))?)
+    }
+
+    fn change_view(&mut self) -> Result<()> {
+        self.execute("UPDATE view_changes SET tally = tally + 1", ()).map(drop)
+    }
     /// Returns how many rows changed.
     fn execute(&mut self, sql: &str, parameters: impl Serialize) -> Result<usize> {
         self.0.execute(sql, serde_json::to_value(parameters)?.as_array().map_or(&[], Vec::as_slice))
@@ -126,7 +205,7 @@ pub(crate) fn now() -> i64 {
 pub(crate) struct Error(String);
 
 impl Error {
-    fn new(cause: impl ToString) -> Self {
+    pub(crate) fn new(cause: impl ToString) -> Self {
         Self(cause.to_string())
     }
 }

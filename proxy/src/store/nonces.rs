@@ -6,7 +6,6 @@ impl Store {
     /// True for exactly one caller, across processes and restarts.
     pub(crate) fn consume_nonce(&self, nonce: &str, agent: &str, run: &str) -> Result<bool> {
         self.transact(Access::Durable(nonce), |sql| {
-            sql.execute("DELETE FROM nonce_registry WHERE expires_at < ?1", [now()])?;
             let added = sql.execute(
                 "INSERT INTO nonce_registry (nonce, created_at, expires_at, source_agent, workflow_id)
                  VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO NOTHING",

@@ -9,15 +9,13 @@ impl Store {
     pub(crate) fn keep_notes(&self, notes: &[Note]) -> Result<()> {
         let upsert = "INSERT INTO notes VALUES (?1, ?2, ?3, ?4) ON CONFLICT (kind, subject)
                       DO UPDATE SET size = ?3, note = ?4 WHERE notes.size <= ?3";
-        let size = |note: &Note| {
-            note.text.lines().nth(1).and_then(|size| size.parse::<i64>().ok()).unwrap_or_default()
-        };
+
         if notes.is_empty() {
             return Ok(());
         }
-        self.transact(Access::Fleeting("notes"), |sql| {
+        self.transact(Access::Statement, |sql| {
             notes.iter().try_for_each(|note| {
-                sql.execute(upsert, (note.kind, &note.subject, size(note), &note.text)).map(drop)
+                sql.execute(upsert, (note.kind, &note.subject, note.size(), &note.text)).map(drop)
             })
         })
     }

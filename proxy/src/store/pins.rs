@@ -51,6 +51,7 @@ impl Store {
                         "UPDATE tool_pins SET offered = ?3 WHERE server = ?1 AND tool = ?2",
                         (server, tool, differing),
                     )?;
+                    sql.change_view()?;
                 }
                 if differing.is_some() {
                     changed.insert(tool.clone(), pinned);
@@ -75,7 +76,7 @@ impl Store {
                 "UPDATE tool_pins SET pinned = offered, offered = NULL WHERE server = ?1 AND tool = ?2 AND offered = ?3",
                 [&change.server, &change.tool, &change.offered],
             )?;
-            Ok(accepted == 1)
+            sql.change_view().map(|()| accepted == 1)
         })
     }
 }

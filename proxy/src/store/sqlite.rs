@@ -71,7 +71,9 @@ impl Database for Sqlite {
         let (connection, behavior, synchronous) = match access {
             Access::Read => (&self.reader, TransactionBehavior::Deferred, None),
             Access::Durable(_) => (&self.writer, TransactionBehavior::Immediate, Some("FULL")),
-            Access::Fleeting(_) => (&self.writer, TransactionBehavior::Immediate, Some("NORMAL")),
+            Access::Fleeting(_) | Access::Statement => {
+                (&self.writer, TransactionBehavior::Immediate, Some("NORMAL"))
+            }
         };
         let mut connection = lock(connection);
         if let Some(synchronous) = synchronous {
@@ -95,8 +97,12 @@ impl Database for Sqlite {
         Ok(lock(&self.writer).execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 
+    fn suspects_before(&self) -> i64 {
+        i64::MAX
+    }
+
     /// The kernel drops the lock however the process ends.
-    fn is_alive(&self, process: &str) -> bool {
+    fn is_alive(&self, process: &str, _: i64) -> bool {
         let path = self.presence_folder.join(process);
         match File::open(&path) {
             Ok(file) if file.try_lock_shared().is_ok() => {

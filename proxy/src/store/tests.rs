@@ -52,7 +52,7 @@ fn a_lock_covers_what_is_under_it_until_its_process_dies() {
     let (_folder, home) = home();
     let (first, second) = (Store::open(&home).unwrap(), Store::open(&home).unwrap());
     let take = |resource: &str| second.try_lock(&[resource.into()], Uuid::new_v4(), "second").unwrap();
-    first.join("first", "test", &[]).unwrap();
+    first.join(&Process { id: "first".into(), role: "test".into(), listeners: Vec::new() }).unwrap();
     assert!(first.try_lock(&["/a/b".into()], Uuid::new_v4(), "first").unwrap());
     second.inherit("second").unwrap();
     assert_eq!(["/a", "/a/b", "/a/b/c", "/a/bc"].map(take), [false, false, false, true]);

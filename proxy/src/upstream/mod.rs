@@ -220,9 +220,16 @@ pub(crate) fn failure(
     was_sent: bool,
 ) -> Refusal {
     let causes = || std::iter::successors(Some(error), |error| error.source());
-    let refusal = causes().find_map(|cause| cause.downcast_ref::<Refusal>()).cloned().unwrap_or_else(|| {
-        Code::UpstreamFailed
-            .because(format!("{peer}: {}", causes().map(ToString::to_string).collect::<Vec<_>>().join(": ")))
-    });
+    let refusal = causes()
+        .find_map(|cause| cause.downcast_ref::<Refusal>())
+        .cloned()
+        .unwrap_or_else(|| Code::UpstreamFailed.because(format!("{peer}: {}", causes_of(error))));
     Refusal { may_be_seen: was_sent, ..refusal }
+}
+
+pub(crate) fn causes_of(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source())
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
 }

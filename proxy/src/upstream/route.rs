@@ -32,7 +32,7 @@ impl Route {
     }
 
     /// Whether a connection to `peer`, or to the proxy if there is none, serves this route.
-    pub(super) fn leads_to(&self, peer: Option<SocketAddr>) -> bool {
+    pub(crate) fn leads_to(&self, peer: Option<SocketAddr>) -> bool {
         match (&self.0, peer) {
             (Way::Direct(addresses), Some(peer)) => addresses.contains(&peer),
             (way, peer) => matches!(way, Way::Proxied) && peer.is_none(),

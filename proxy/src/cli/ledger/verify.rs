@@ -55,7 +55,7 @@ impl Verify {
                 is_pinned,
             )?,
             None => {
-                let home = places.home()?;
+                let home = places.locked_home()?;
                 notes.extend(Store::open(&home)?.notes()?);
                 let (records, copy) = home.fresh_records()?;
                 _copy = copy;

@@ -10,11 +10,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use veda_checkpoint::{Digest, Vault};
+use veda_checkpoint::Digest;
 use veda_policies::address::Reach;
 use veda_verifiers::{Artifact, Inquiry};
 
 pub(crate) use self::asker::{Access, Asker, ToolLine, is_signed, reply_from_http, reply_from_tool};
+use super::Shelf;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ApiPlan {
@@ -55,7 +56,7 @@ pub(crate) struct Start {
     pub(crate) folder: PathBuf,
 }
 
-/// An artifact at one moment, in the vault.
+/// An artifact at one moment, on the shelf.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub(crate) enum State {
@@ -86,20 +87,20 @@ impl ApiPlan {
 
 impl State {
     /// Only a state that may have to be put back or shown needs its `content`.
-    pub(crate) async fn save(vault: Vault, artifact: Option<Artifact>, content: bool) -> Result<Self> {
+    pub(crate) async fn save(shelf: Shelf, artifact: Option<Artifact>, content: bool) -> Result<Self> {
         let Some(artifact) = artifact else { return Ok(Self::Absent) };
         crate::blocking(move || {
             let body =
-                (content && !artifact.body.is_empty()).then(|| vault.put(&artifact.body)).transpose()?;
-            Ok(Self::Present { artifact: vault.put(&serde_json::to_vec(&artifact)?)?, body })
+                (content && !artifact.body.is_empty()).then(|| shelf.put(&artifact.body)).transpose()?;
+            Ok(Self::Present { artifact: shelf.put(&serde_json::to_vec(&artifact)?)?, body })
         })
         .await
     }
 
-    pub(crate) fn load(self, vault: &Vault) -> Result<Option<Artifact>> {
+    pub(crate) fn load(self, shelf: &Shelf) -> Result<Option<Artifact>> {
         let Self::Present { artifact, body } = self else { return Ok(None) };
-        let mut artifact: Artifact = serde_json::from_slice(&vault.read(artifact)?)?;
-        artifact.body = body.map(|body| vault.read(body)).transpose()?.unwrap_or_default();
+        let mut artifact: Artifact = serde_json::from_slice(&shelf.read(artifact)?)?;
+        artifact.body = body.map(|body| shelf.read(body)).transpose()?.unwrap_or_default();
         Ok(Some(artifact))
     }
 

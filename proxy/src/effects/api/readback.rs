@@ -204,7 +204,7 @@ async fn look(
     job: &Job,
     is_superseded: bool,
 ) -> Result<Seen> {
-    let (vault, mut inquiry) = (gateway.vault(), plan.inquiry.clone());
+    let (shelf, mut inquiry) = (gateway.shelf(), plan.inquiry.clone());
     if is_superseded {
         inquiry.expect.clear();
     }
@@ -221,7 +221,7 @@ async fn look(
         Ok(reader) => reader,
         Err(trouble) => return Ok(blind(trouble)),
     };
-    let before = plan.before.and_then(|state| state.load(&vault).ok());
+    let before = plan.before.and_then(|state| state.load(&shelf).ok());
     let (evidence, artifact) = reader
         .observe(before.as_ref().map(Option::as_ref))
         .await
@@ -236,7 +236,7 @@ async fn look(
     }
     if job.is_reversible && is_known && (plan.after.is_none() || job.state == JobState::Pending) {
         let is_small = artifact.as_ref().is_some_and(|artifact| artifact.body.len() <= MAX_SHOWN);
-        plan.after = State::save(vault, artifact, is_small).await.ok();
+        plan.after = State::save(shelf, artifact, is_small).await.ok();
     }
     let rechecks = recipe
         .resources

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use veda_checkpoint::Vault;
+use crate::effects::Shelf;
 use veda_verifiers::{Action, Artifact, Reader};
 
 use super::{Access, ApiPlan, Asker, State};
@@ -13,7 +13,7 @@ use crate::effects::undo::{Step, Undoing};
 use crate::gateway::Gateway;
 
 pub(in crate::effects) fn preview(gateway: &Gateway, plan: &ApiPlan) -> Result<Vec<Step>> {
-    let (before, after) = states(&gateway.vault(), plan, true)?;
+    let (before, after) = states(&gateway.shelf(), plan, true)?;
     let config = gateway.config.load();
     let recipe = config.recipes.catalog.recipes.iter().find(|recipe| recipe.name == plan.inquiry.recipe);
     let resource = recipe.and_then(|recipe| recipe.resources.get(&plan.inquiry.resource));
@@ -36,8 +36,8 @@ pub(in crate::effects) async fn undo(
     undoing: &mut Undoing<'_>,
     plan: &ApiPlan,
 ) -> Result<()> {
-    let (vault, force) = (gateway.vault(), undoing.force);
-    let (earlier, after) = states(&vault, plan, force)?;
+    let (shelf, force) = (gateway.shelf(), undoing.force);
+    let (earlier, after) = states(&shelf, plan, force)?;
     let id = plan.inquiry.id.as_deref().context("what this call made was never found")?;
     let asker = Asker::new(gateway, undoing.operator.clone(), undoing.id, plan, Access::default());
     let recipe = asker.recipe(&plan.inquiry.recipe)?;
@@ -54,7 +54,7 @@ pub(in crate::effects) async fn undo(
         .map(|_| "the provider has no conditional write for this, so it was compared just before");
 
     let mut own = ApiPlan {
-        before: Some(State::save(vault.clone(), was.clone(), true).await?),
+        before: Some(State::save(shelf.clone(), was.clone(), true).await?),
         after: None,
         attempts: 0,
         verdict: None,
@@ -79,14 +79,14 @@ pub(in crate::effects) async fn undo(
         reader.reversal_evidence([was.as_ref(), now.as_ref(), earlier.as_ref()])
     });
     if let (Ok(now), true) = (now, reverted.is_ok()) {
-        own.after = Some(State::save(vault, now, false).await?);
+        own.after = Some(State::save(shelf, now, false).await?);
     }
     let verified = undoing.conclude(Plan::Api(Box::new(own)), evidence, reverted.is_ok()).await;
     reverted.map_err(|trouble| anyhow::anyhow!("{} {id}: {trouble}", plan.inquiry.resource))?;
     verified
 }
 
-fn states(vault: &Vault, plan: &ApiPlan, may_guess: bool) -> Result<(Option<Artifact>, Option<Artifact>)> {
+fn states(shelf: &Shelf, plan: &ApiPlan, may_guess: bool) -> Result<(Option<Artifact>, Option<Artifact>)> {
     let is_creation = plan.inquiry.action == Action::Create;
     ensure!(
         plan.after.is_some() || !is_creation,
@@ -96,6 +96,6 @@ fn states(vault: &Vault, plan: &ApiPlan, may_guess: bool) -> Result<(Option<Arti
         plan.after.is_some() || may_guess,
         "what is there is not known to be this call's work; `--force` restores what was there before it"
     );
-    let load = |state: Option<State>| state.map_or(Ok(None), |state| state.load(vault));
+    let load = |state: Option<State>| state.map_or(Ok(None), |state| state.load(shelf));
     Ok((load(plan.before)?, load(plan.after)?))
 }

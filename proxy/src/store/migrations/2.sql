@@ -24,3 +24,11 @@ CREATE INDEX steps_by_expiry ON steps (expires_at);
 CREATE TABLE notes (kind TEXT NOT NULL, subject TEXT NOT NULL, size BIGINT NOT NULL, note TEXT NOT NULL, PRIMARY KEY (kind, subject));
 
 CREATE TABLE reviews (kind TEXT PRIMARY KEY, seen_until TEXT NOT NULL, muted_until BIGINT NOT NULL);
+
+CREATE TABLE view_changes (tally BIGINT NOT NULL);
+INSERT INTO view_changes VALUES (0);
+
+ALTER TABLE processes ADD COLUMN home TEXT NOT NULL DEFAULT '';
+ALTER TABLE processes ADD COLUMN seen_at BIGINT NOT NULL DEFAULT 0;
+CREATE INDEX processes_by_home ON processes (home);
+ALTER TABLE jobs ADD COLUMN home TEXT NOT NULL DEFAULT '';

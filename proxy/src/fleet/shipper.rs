@@ -1,0 +1,114 @@
+//! Copies this home's streams to the database. The files are the backlog, so an outage costs no memory.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use veda_ledger::{Layout, Lines};
+
+use crate::gateway::Gateway;
+use crate::lock;
+use crate::refusal::{Code, Refusal};
+use crate::store::{Error, Extent, Store};
+
+pub(crate) struct Shipper {
+    layout: Layout,
+    store: Store,
+    /// What the database is known to have. Held while more is sent.
+    shipped: Mutex<HashMap<String, Extent>>,
+    /// Lets one write at a time commit, for all that are waiting.
+    turn: tokio::sync::Mutex<(String, u64)>,
+    is_far_behind: AtomicBool,
+}
+
+impl Shipper {
+    pub(crate) fn new(layout: Layout, store: Store) -> Self {
+        Self {
+            layout,
+            store,
+            shipped: Mutex::default(),
+            turn: Default::default(),
+            is_far_behind: AtomicBool::new(false),
+        }
+    }
+
+    /// Ends when a record that is synced here is committed there.
+    pub(crate) async fn commit(gateway: &Arc<Gateway>, (stream, record): (&str, u64)) -> Result<(), Refusal> {
+        let Some(shipper) = &gateway.shipper else { return Ok(()) };
+        let committing = async {
+            let mut committed = shipper.turn.lock().await;
+            if committed.0 != stream || committed.1 < record {
+                let (gateway, name) = (Arc::clone(gateway), stream.to_owned());
+                let shipping =
+                    move || gateway.shipper.as_ref().map_or(Ok(0), |shipper| shipper.ship(&gateway, &name));
+                *committed =
+                    (stream.to_owned(), tokio::task::spawn_blocking(shipping).await.map_err(Error::new)??);
+            }
+            (committed.1 >= record).then_some(()).ok_or_else(|| Error::new("the record did not reach it"))
+        };
+        let timed_out = |_| Err(Error::new("the database did not take the record in 8 seconds"));
+        Ok(tokio::time::timeout(std::time::Duration::from_secs(8), committing)
+            .await
+            .unwrap_or_else(timed_out)?)
+    }
+
+    pub(crate) fn check_backlog(&self) -> Result<(), Refusal> {
+        match self.is_far_behind.load(Ordering::Relaxed) {
+            true => Err(Code::StoreUnavailable.because("64 MiB of records are waiting for the database")),
+            false => Ok(()),
+        }
+    }
+
+    /// Ships all that is synced of a stream, and says how many records the database then has. Blocks.
+    pub(crate) fn ship(&self, gateway: &Gateway, stream: &str) -> Result<u64, Error> {
+        let shipped = &mut *lock(&self.shipped);
+        if !shipped.contains_key(stream) {
+            shipped.insert(stream.into(), self.store.extents(Some(stream))?.pop().unwrap_or_default().1);
+        }
+        let Some(extent) = shipped.get_mut(stream).filter(|extent| !extent.is_closed) else {
+            return Ok(shipped.get(stream).map_or(0, |extent| extent.records));
+        };
+        // A line that a power cut could still take must not get ahead of its file. Another process ships its own.
+        let last = gateway
+            .ledger
+            .synced(stream)
+            .unwrap_or_else(|| if self.layout.marker(stream).exists() { 0 } else { u64::MAX });
+        while extent.records < last {
+            self.is_far_behind.store(
+                self.layout.length(stream).saturating_sub(extent.bytes) > MAX_BACKLOG_BYTES,
+                Ordering::Relaxed,
+            );
+            let (mut next, mut lines) = (*extent, Vec::new());
+            let mut reader = self.layout.lines(stream, extent.bytes)?;
+            while next.records < last
+                && lines.len() < BATCH_BYTES
+                && let Some(line) = reader.next_whole()?
+            {
+                next.is_closed =
+                    veda_ledger::member(line, "event_type") == Some(veda_ledger::CLOSED.as_bytes());
+                lines.extend_from_slice(line);
+                lines.push(b'\n');
+                next.records += 1;
+            }
+            if lines.is_empty() {
+                break;
+            }
+            let (mut details, mut beside) =
+                (Vec::new(), Lines::open(&self.layout.details(stream), extent.detail_bytes)?);
+            let is_last = next.is_closed || next.records == last;
+            while (is_last || details.len() < BATCH_BYTES)
+                && let Some(line) = beside.next_whole()?
+            {
+                details.extend(line.iter().chain(b"\n"));
+            }
+            (next.bytes, next.detail_bytes) = (reader.offset(), beside.offset());
+            self.store.ship(stream, extent.records, &String::from_utf8_lossy(&lines), &details, next)?;
+            *extent = next;
+            self.is_far_behind.store(false, Ordering::Relaxed);
+        }
+        Ok(extent.records)
+    }
+}
+
+const BATCH_BYTES: usize = 2 << 20;
+const MAX_BACKLOG_BYTES: u64 = 64 << 20;
