@@ -10,9 +10,9 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
     cargo build --locked --release --bin veda && install --strip target/release/veda /veda
 
 FROM debian:bookworm-slim
-# `veda redirect` runs nft, which reads the protocol names in netbase.
+# `veda redirect` runs nft, which reads the protocol names in.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates netbase nftables \
+    && apt-get install --yes --no-install-recommends ca-certificates nftables \
     && rm -rf /var/lib/apt/lists/* \
     && install --directory --owner 61337 --group 61337 --mode 700 /var/lib/veda
 COPY --from=build /veda /usr/local/bin/veda

@@ -15,6 +15,18 @@ pub(crate) fn value_without(value: &Value, is_confidential: &dyn Fn(&str) -> boo
     copy(value, &mut { MAX_BYTES }, is_confidential)
 }
 
+/// Whether a copy may lack something that the original had.
+pub(crate) fn is_partial(copy: &Value) -> bool {
+    let is_cut =
+        |text: &str| text.contains(MARK) || text.ends_with(" bytes in all]") || text.ends_with("more]");
+    match copy {
+        Value::String(text) => is_cut(text),
+        Value::Array(items) => items.iter().any(is_partial),
+        Value::Object(members) => members.iter().any(|(key, member)| is_cut(key) || is_partial(member)),
+        Value::Null | Value::Bool(_) | Value::Number(_) => false,
+    }
+}
+
 /// Replaces whatever has the shape of a well-known kind of token.
 pub(crate) fn text(text: &str) -> Cow<'_, str> {
     match TOKEN_SHAPES.as_ref() {

@@ -96,7 +96,8 @@ class Site:
         )
 
     def risk(self, response):
-        return self.veda.json("show", response.headers["Veda-Call"])["risk"]
+        call = self.veda.json("show", response.headers["Veda-Call"])
+        return {"score": call["risk"], "level": call["risk_level"], "reasons": call["risk_reasons"]}
 
     def files_holding(self, text):
         """Those in veda's home, once all that was called is on record."""

@@ -57,6 +57,10 @@ impl Detectors {
         Ok(Self { secrets, classes: classes.iter().map(DataClass::compile).collect::<Result<_, _>>()? })
     }
 
+    pub fn has_class(&self, name: &str) -> bool {
+        self.classes.iter().any(|class| *class.name == *name)
+    }
+
     pub fn has_classes(&self) -> bool {
         !self.classes.is_empty()
     }

@@ -14,6 +14,7 @@ mod internal;
 mod ledger;
 mod license;
 mod log;
+mod manual;
 mod mcp;
 mod policy;
 mod run;
@@ -92,6 +93,8 @@ enum Command {
     Status(status::Status),
     Doctor(doctor::Doctor),
     Support(support::Support),
+    Completions(manual::Completions),
+    Man(manual::Man),
 }
 
 pub fn main() -> ExitCode {
@@ -127,6 +130,8 @@ pub fn main() -> ExitCode {
         Command::Status(command) => command.run(&places),
         Command::Support(command) => command.run(&places),
         Command::Doctor(command) => command.run(&places),
+        Command::Completions(command) => command.run(),
+        Command::Man(command) => command.run(),
     };
     result.unwrap_or_else(|error| {
         // As for any program whose reader has gone, such as `veda log | head`.

@@ -151,18 +151,20 @@ impl Console {
                 Err(cause) => Err(cause),
             },
             "/signin/callback" => self.end_oidc(&request, field("state"), field("code")).await,
-            _ => field("token").map(|token| self.proof_of(&token)).ok_or(String::new()),
+            _ => field("token")
+                .map(|token| (self.proof_of(&token), page_before(&request)))
+                .ok_or(String::new()),
         };
-        let known = proof.and_then(|proof| {
-            Ok((self.operator(&proof, None).ok_or("No operator is known by that.")?, proof))
+        let known = proof.and_then(|(proof, page)| {
+            Ok((self.operator(&proof, None).ok_or("No operator is known by that.")?, proof, page))
         });
-        let (operator, proof) = match known {
+        let (operator, proof, page) = match known {
             Ok(known) => known,
             Err(cause) => return Ok(pages::sign_in(&self.gateway.config.load(), &cause)),
         };
         self.gateway.act(event::SIGNED_IN, &operator.name, "console").map_err(anyhow::Error::from)?;
         Ok(self.redirect(
-            "/",
+            &page,
             SESSION,
             &(proof, veda_certs::generate_secret().map_err(anyhow::Error::from)?),
             SESSION_LIFE,
@@ -245,6 +247,16 @@ impl Console {
     fn key(&self, purpose: &str) -> HmacKey {
         HmacKey::new(&self.gateway.keys.sealer.load().sign(b"veda console key")).derive(purpose)
     }
+}
+
+/// The console's page that showed the sign-in form, or else the inbox. Never another site's.
+pub(super) fn page_before(request: &http::Request<()>) -> String {
+    let referrer = header_text(request, header::REFERER).and_then(|text| text.parse::<http::Uri>().ok());
+    let own =
+        referrer.filter(|uri| uri.authority().map(|at| at.as_str()) == header_text(request, header::HOST));
+    own.filter(|uri| super::pages::is_page(uri.path()))
+        .and_then(|uri| Some(uri.path_and_query()?.to_string()))
+        .unwrap_or_else(|| "/".into())
 }
 
 pub(super) fn header_text<B>(request: &http::Request<B>, name: impl header::AsHeaderName) -> Option<&str> {

@@ -119,6 +119,7 @@ impl Console {
                         last: Some(1000),
                         ..Filter::default()
                     })?;
+                    anyhow::ensure!(!calls.is_empty(), review::Unknown(id));
                     Ok(json!({ "toml": authoring::rules_for(&calls)? }))
                 })
                 .await

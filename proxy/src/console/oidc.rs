@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use veda_policies::address::Reach;
 
 use super::Console;
-use super::access::{Proof, header_text};
+use super::access::{Proof, header_text, page_before};
 use super::operators::names_in;
 use crate::config::Config;
 use crate::http::Response;
@@ -32,7 +32,8 @@ impl Console {
         ];
         let endpoint = issuer.endpoint(&config, "authorization_endpoint").await?;
         let url = format!("{endpoint}{}{}", if endpoint.contains('?') { '&' } else { '?' }, form(&fields));
-        self.redirect(&url, ATTEMPT, &[&state, &nonce, &verifier], 600).map_err(|error| error.to_string())
+        self.redirect(&url, ATTEMPT, &[&state, &nonce, &verifier, &page_before(request)], 600)
+            .map_err(|error| error.to_string())
     }
 
     pub(super) async fn end_oidc(
@@ -40,13 +41,14 @@ impl Console {
         request: &http::Request<()>,
         returned: Option<String>,
         code: Option<String>,
-    ) -> Result<Proof, String> {
+    ) -> Result<(Proof, String), String> {
         let config = self.gateway.config.load_full();
         let (issuer, callback) = parties(&config, request)?;
         let attempt = self
             .read_cookie(request, ATTEMPT)
-            .filter(|[state, ..]: &[String; 3]| Some(state) == returned.as_ref());
-        let [_, nonce, verifier] = attempt.ok_or("This sign-in did not start here, or took too long.")?;
+            .filter(|[state, ..]: &[String; 4]| Some(state) == returned.as_ref());
+        let [_, nonce, verifier, page] =
+            attempt.ok_or("This sign-in did not start here, or took too long.")?;
         let code = code.ok_or("The provider did not sign you in.")?;
         let secret = config.operators.client_secret.as_ref().map(|secret| secret.read()).transpose()?;
         let mut fields = vec![
@@ -68,7 +70,7 @@ impl Console {
             .await?;
         let is_fresh = claims.get("nonce").is_some_and(|found| *found == *nonce);
         is_fresh
-            .then(|| Proof::Oidc(names_in(&claims)))
+            .then(|| (Proof::Oidc(names_in(&claims)), page))
             .ok_or_else(|| "The provider's token is for another sign-in.".into())
     }
 }

@@ -12,12 +12,19 @@ use crate::http::{Response, problem};
 #[folder = "src/console/assets"]
 struct Assets;
 
+pub(super) fn is_page(path: &str) -> bool {
+    matches!(
+        path.split('/').collect::<Vec<_>>()[..],
+        ["", "" | "calls" | "runs" | "overview"] | ["", "calls" | "runs" | "approve", _]
+    )
+}
+
 /// Every page is the same document, which reads its own address.
 pub(super) fn asset(path: &str) -> Result<Response, Fault> {
-    let name = match path.split('/').collect::<Vec<_>>()[..] {
-        ["", "assets", name] => name,
-        ["", "" | "calls" | "runs" | "overview"] | ["", "calls" | "runs" | "approve", _] => "index.html",
-        _ => return Err(Fault::not_found()),
+    let name = if is_page(path) {
+        "index.html"
+    } else {
+        path.strip_prefix("/assets/").filter(|name| !name.contains('/')).ok_or_else(Fault::not_found)?
     };
     let kind = match name.rsplit('.').next() {
         Some("html") => HTML,

@@ -47,17 +47,27 @@ async fn take(proxy: Arc<Proxy>, mut tcp: TcpStream, peer: IpAddr) -> Option<()>
     let (gateway, caller) = (Arc::clone(proxy.gateway()), proxy.suspect()?);
     let mut endpoint =
         Endpoint::parse(&SocketAddr::new(dialled.ip(), dialled.port()).to_string(), None).ok()?;
-    // Decided before the client speaks, because in some protocols the server speaks first.
-    if let Some(named) = tunnelled_name(&gateway, &caller, dialled).await {
-        endpoint = named;
-    }
-    let mut opening = Vec::new();
-    if !caller.config.policy.tunnels(&connect::intake(caller.clone(), endpoint.clone()).call) {
-        let reading =
-            gateway.draining.run_until_cancelled(timeout(HEAD_TIMEOUT, tunnel::read_hello(&mut tcp)));
-        let name;
-        (opening, name) = reading.await?.ok()?.ok()?;
-        endpoint.host = name.map_or(Ok(endpoint.host), |name| Host::parse(&name)).ok()?;
+    let named = tunnelled_name(&gateway, &caller, dialled).await;
+    let tunnels = |endpoint: &Endpoint| {
+        caller.config.policy.tunnels(&connect::intake(caller.clone(), endpoint.clone()).call)
+    };
+    let tunnelled = named.or(Some(endpoint.clone())).filter(tunnels);
+    // In some protocols the server speaks first. But hosts share addresses, so a name that the client gives wins.
+    let mut first = [0];
+    let may_name_a_host = tunnelled.is_none()
+        || (timeout(FIRST_WORD, tcp.peek(&mut first)).await.is_ok() && first == [connect::TLS_HANDSHAKE]);
+    let (opening, name) = match may_name_a_host {
+        true => gateway
+            .draining
+            .run_until_cancelled(timeout(HEAD_TIMEOUT, tunnel::read_hello(&mut tcp)))
+            .await?
+            .ok()?
+            .ok()?,
+        false => Default::default(),
+    };
+    match name {
+        Some(name) => endpoint.host = Host::parse(&name).ok()?,
+        None => endpoint = tunnelled.unwrap_or(endpoint),
     }
     let (is_tls, (reader, writer)) = (opening.first() == Some(&connect::TLS_HANDSHAKE), tcp.into_split());
     let io: Box<dyn Io> = Box::new(tokio::io::join(std::io::Cursor::new(opening).chain(reader), writer));
@@ -114,3 +124,6 @@ impl Handler for Plain {
         self.0.suspect()
     }
 }
+
+/// How long a client has to speak before its server is taken to speak first.
+const FIRST_WORD: std::time::Duration = std::time::Duration::from_millis(250);

@@ -39,7 +39,7 @@ pub(crate) enum Mode {
 }
 
 impl Injection {
-    /// A JSON Patch, which is empty for a pod that has it all already.
+    /// A JSON Patch. Whatever bears one of veda's names is replaced, so a pod cannot bring its own.
     pub(super) fn patch(&self, pod: &Value, namespace: &str) -> Result<Vec<Value>, String> {
         let list = |name: &str| pod.get("spec").map(|spec| items(spec, name)).unwrap_or_default();
         let annotations =
@@ -65,8 +65,7 @@ impl Injection {
         }
         let governed =
             |containers: Vec<Value>| containers.into_iter().map(|container| self.govern(container));
-        let first =
-            own.iter().map(|wanted| kept_or(&list("initContainers"), wanted)).chain(governed(theirs_first));
+        let first = own.iter().cloned().chain(governed(theirs_first));
         let mut volumes = list("volumes");
         own_volumes.iter().for_each(|volume| put(&mut volumes, volume.clone()));
         let mut annotations = annotations.clone();
@@ -77,7 +76,15 @@ impl Injection {
             ("/spec/volumes", volumes.into()),
             ("/metadata/annotations", Value::Object(annotations)),
         ];
-        let changed = wanted.into_iter().filter(|(path, value)| pod.pointer(path) != Some(value));
+        // A new volume belongs to root.
+        let mut context =
+            pod.pointer("/spec/securityContext").and_then(Value::as_object).cloned().unwrap_or_default();
+        let context = annotation("veda/state-claim").map(|_| {
+            context.entry("fsGroup").or_insert(USER.into());
+            ("/spec/securityContext", context.into())
+        });
+        let changed =
+            wanted.into_iter().chain(context).filter(|(path, value)| pod.pointer(path) != Some(value));
         Ok(changed.map(|(path, value)| json!({ "op": "add", "path": path, "value": value })).collect())
     }
 
@@ -130,14 +137,18 @@ impl Injection {
                 "is on the host's network, where the proxy would be everyone's",
             ),
             (
-                is_set(spec.get("shareProcessNamespace")) && added.iter().any(is_powerful),
+                (is_set(spec.get("shareProcessNamespace")) || is_set(spec.get("hostPID")))
+                    && added.iter().any(is_powerful),
                 "could read the sidecar's memory",
             ),
+            (is_redirected && added.iter().any(is_powerful), "has a capability that can undo the redirect"),
             (
-                is_redirected
-                    && (is_set(container.pointer("/securityContext/privileged"))
-                        || added.iter().any(is_powerful)),
-                "has a capability that can undo the redirect",
+                is_redirected && is_set(container.pointer("/securityContext/allowPrivilegeEscalation")),
+                "could become veda's own user, which is exempt from the redirect",
+            ),
+            (
+                self.mode != Mode::Cooperative && is_set(container.pointer("/securityContext/privileged")),
+                "is privileged, so it can go round veda",
             ),
         ];
         faults.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, fault)| Err(fault))
@@ -172,10 +183,10 @@ impl Injection {
         members.extend([("env".into(), variables.into()), ("volumeMounts".into(), mounts.into())]);
         if self.mode == Mode::Redirect {
             // Root has both by default: raw packets pass no rule, and the sidecar's user is exempt.
-            let capabilities =
-                ["securityContext", "capabilities"].into_iter().try_fold(members, |members, key| {
-                    members.entry(key).or_insert_with(|| Map::new().into()).as_object_mut()
-                });
+            let capabilities = section(members, "securityContext").and_then(|context| {
+                context.insert("allowPrivilegeEscalation".into(), false.into());
+                section(context, "capabilities")
+            });
             if let Some(Value::Array(dropped)) =
                 capabilities.map(|members| members.entry("drop").or_insert(json!([])))
             {
@@ -254,7 +265,7 @@ impl Injection {
     fn volumes(&self, claim: Option<&str>) -> Vec<Value> {
         let trust = json!({ "name": TRUST_VOLUME, "emptyDir": {} });
         if self.mode == Mode::Gateway {
-            let token = json!({ "serviceAccountToken": { "audience": "veda", "expirationSeconds": 86_400, "path": "token" } });
+            let token = json!({ "serviceAccountToken": { "audience": "veda", "expirationSeconds": 3600, "path": "token" } });
             return vec![trust, json!({ "name": "veda-token", "projected": { "sources": [token] } })];
         }
         let state = match claim {
@@ -289,39 +300,19 @@ fn resources() -> Value {
     json!({ "requests": { "cpu": "20m", "memory": "48Mi" }, "limits": { "memory": "512Mi" } })
 }
 
+fn section<'a>(parent: &'a mut Map<String, Value>, name: &str) -> Option<&'a mut Map<String, Value>> {
+    parent.entry(name).or_insert_with(|| Map::new().into()).as_object_mut()
+}
+
 fn items(parent: &Value, name: &str) -> Vec<Value> {
     parent.get(name).and_then(Value::as_array).cloned().unwrap_or_default()
 }
 
 /// Adds `wanted` to a list of named things, in place of any other of its name.
 fn put(list: &mut Vec<Value>, wanted: Value) {
-    let wanted = kept_or(list, &wanted);
     match list.iter_mut().find(|item| item.get("name") == wanted.get("name")) {
         Some(item) => *item = wanted,
         None => list.push(wanted),
-    }
-}
-
-/// The API server fills in defaults, so an item that has all that is `wanted`, and no command or arguments of its own, is kept.
-fn kept_or(list: &[Value], wanted: &Value) -> Value {
-    let is_it = |item: &&Value| {
-        includes(item, wanted) && item.get("command").is_none() && item.get("args") == wanted.get("args")
-    };
-    list.iter().find(is_it).unwrap_or(wanted).clone()
-}
-
-fn includes(whole: &Value, part: &Value) -> bool {
-    match part {
-        Value::Object(members) => {
-            whole.is_object()
-                && members
-                    .iter()
-                    .all(|(key, member)| includes(whole.get(key).unwrap_or(&Value::Null), member))
-        }
-        Value::Array(parts) => parts
-            .iter()
-            .all(|part| whole.as_array().is_some_and(|items| items.iter().any(|item| includes(item, part)))),
-        _ => whole == part,
     }
 }
 

@@ -32,7 +32,8 @@ table inet veda {{
     meta skuid {user} accept
     oif lo accept
     ct status dnat accept
-    ct state established,related ct direction reply meta l4proto {{ tcp, icmp, ipv6-icmp }} accept
+    # 58 is ICMPv6, whose name nft would have to look up.
+    ct state established,related ct direction reply meta l4proto {{ tcp, icmp, 58 }} accept
     meta skuid >= 0 goto agent
     accept
   }}

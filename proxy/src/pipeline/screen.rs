@@ -27,9 +27,10 @@ pub(super) fn scan(intake: &mut Intake, target: &mut String) -> Findings {
         Destination::of(call).scan(&intake.caller.config, text, is_login, &mut findings);
         findings.is_confidential()
     };
+    let is_confidential = |text: &str| Destination::of(call).is_confidential(&intake.caller.config, text);
     let path = call.http.as_ref().map_or("", |http| http.path.as_sent());
     for name in [path, call.tool().unwrap_or_default(), call.destination()] {
-        if scan(name.as_bytes(), false) && name.len() > 1 {
+        if scan(name.as_bytes(), false) && name.len() > 1 && is_confidential(name) {
             *target = target.replacen(name.trim_start_matches('/'), redact::MARK, 1);
         }
     }
@@ -63,17 +64,8 @@ pub(super) fn check_classes(case: &Case) -> Result<(), Refusal> {
 
 /// `value` without each text that holds a secret or a data class.
 pub(super) fn conceal(case: &Case, value: &Value) -> Value {
-    let is_confidential = |text: &str| {
-        let mut findings = Findings::default();
-        Destination::of(&case.intake.call).scan(
-            &case.intake.caller.config,
-            text.as_bytes(),
-            false,
-            &mut findings,
-        );
-        findings.is_confidential()
-    };
-    redact::value_without(value, &|text| case.findings.is_confidential() && is_confidential(text))
+    let (to, config) = (Destination::of(&case.intake.call), &case.intake.caller.config);
+    redact::value_without(value, &|text| case.findings.is_confidential() && to.is_confidential(config, text))
 }
 
 /// The same checks for a body that streams. The piece that would complete a finding is never sent.
@@ -133,6 +125,12 @@ impl<'a> Destination<'a> {
     fn of(call: &'a Call) -> Self {
         let endpoint = call.http.as_ref().map(|http| &http.endpoint);
         Self { endpoint, server: call.server(), is_model: call.is_for_a_model() }
+    }
+
+    fn is_confidential(&self, config: &Config, text: &str) -> bool {
+        let mut findings = Findings::default();
+        self.scan(config, text.as_bytes(), false, &mut findings);
+        findings.is_confidential()
     }
 
     fn scan(&self, config: &Config, text: &[u8], is_login: bool, findings: &mut Findings) {

@@ -50,6 +50,6 @@ pub(crate) fn add_rules(gateway: &Gateway, rules: &str, by: &str, call: Option<&
     Ok(gateway.act(event::RULE_ADDED, by, call.unwrap_or(&config.digest))?)
 }
 
-fn asked_at(time: &str) -> Result<i64> {
+pub(super) fn asked_at(time: &str) -> Result<i64> {
     Ok(time.parse::<Timestamp>()?.as_millisecond())
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::{Filter, Review, approval};
+use super::{CallRecord, Filter, Review, approval};
 use crate::environment::usage;
 use crate::gateway::Gateway;
 use crate::records::event;
@@ -99,6 +99,12 @@ impl Review {
         let mut groups: Vec<_> = statement
             .query_map((&filter.class, &filter.agent, &filter.text), group)?
             .collect::<Result<_, _>>()?;
+        for group in groups.iter_mut().filter(|group| group.class == "held" && group.state <= State::Returned)
+        {
+            if self.open_calls(store, group_key(&group.id)?, Timestamp::now(), 1)?.is_empty() {
+                group.state = State::Acknowledged;
+            }
+        }
         groups.retain(|group| filter.shows_all || group.state <= State::Returned);
         groups.sort_by(|left, right| (left.state, &right.last).cmp(&(right.state, &left.last)));
         Ok(groups)
@@ -138,7 +144,6 @@ impl Review {
         Ok(triaged)
     }
 
-    /// Each distinct call is answered once, however often it was tried.
     fn answer_group(
         &self,
         gateway: &Gateway,
@@ -147,6 +152,20 @@ impl Review {
         is_approved: bool,
         by: &str,
     ) -> Result<usize> {
+        let open = self.open_calls(&gateway.store, kind, upto, usize::MAX)?;
+        open.iter()
+            .map(|(call, key)| Ok(usize::from(approval::answer_key(gateway, call, key, is_approved, by)?)))
+            .sum()
+    }
+
+    /// The `most` newest calls of a group that have no answer yet, with their keys. Each is listed once, however often it was tried.
+    fn open_calls(
+        &self,
+        store: &Store,
+        kind: i64,
+        upto: Timestamp,
+        most: usize,
+    ) -> Result<Vec<(CallRecord, String)>> {
         let (since, until) =
             (Timestamp::from_millisecond(now() - OPEN_FOR)?, upto + jiff::SignedDuration::from_micros(1));
         let calls = self.calls(&Filter {
@@ -156,14 +175,16 @@ impl Review {
             last: Some(5000),
             ..Filter::default()
         })?;
-        let (details, mut keys, mut answered) = (self.details(&calls)?, HashSet::new(), 0);
-        for call in calls.iter().rev() {
-            let key = details.get(&call.call.parse()?).and_then(|detail| detail.approval_key.as_deref());
-            if let Some(key) = key.filter(|key| keys.insert(*key)) {
-                answered += usize::from(approval::answer_key(gateway, call, key, is_approved, by)?);
+        let (mut details, mut keys, mut open) = (self.details(&calls)?, HashSet::new(), Vec::new());
+        for call in calls.into_iter().rev() {
+            let key = details.remove(&call.call.parse()?).and_then(|detail| detail.approval_key);
+            if let Some(key) = key.filter(|key| open.len() < most && keys.insert(key.clone()))
+                && store.approval(&key, approval::asked_at(&call.time)?)? == "open"
+            {
+                open.push((call, key));
             }
         }
-        Ok(answered)
+        Ok(open)
     }
 }
 

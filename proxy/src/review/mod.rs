@@ -49,7 +49,7 @@ impl Review {
 
 #[derive(Debug, thiserror::Error)]
 #[error("no call, run or task is named `{0}`; `veda log` lists them")]
-pub(crate) struct Unknown(String);
+pub(crate) struct Unknown(pub(crate) String);
 
 /// One call, with all that its spans say.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -50,11 +50,17 @@ impl CallDetail {
             ("read back", record.verdict.is_some(), record.verdict.clone()),
         ];
         let mut has_stopped = false;
-        let stage = |(name, applies, detail): (_, bool, _)| match stopped_at == Some(name) {
+        let stage = |(name, applies, detail): (_, bool, Option<String>)| match stopped_at == Some(name) {
             true => {
                 has_stopped = !record.was_sent();
                 Stage { name, result: "stopped", detail: record.code.clone() }
             }
+            // A read-back that ran to its end has not thereby passed.
+            false if name == "read back" && applies && detail.as_deref() != Some("PASS") => Stage {
+                name,
+                result: if detail.as_deref() == Some("FAIL") { "stopped" } else { "skipped" },
+                detail,
+            },
             false if has_stopped || !applies => Stage { name, result: "skipped", detail: None },
             false => Stage { name, result: "passed", detail },
         };

@@ -1,4 +1,4 @@
-//! Each racer has its own connection, as a process would.
+//! Each racer has its own connection, as a process would. The interop tests run these again on Postgres.
 
 use std::time::Duration;
 
@@ -12,9 +12,16 @@ fn home() -> (tempfile::TempDir, Home) {
     (folder, home)
 }
 
+fn open(home: &Home) -> Store {
+    let database = std::env::var("VEDA_TEST_DATABASE_URL").ok().map(|url| (url, Default::default()));
+    let mut home = home.clone();
+    home.database = database;
+    Store::open(&home).unwrap()
+}
+
 fn race<T: Send>(home: &Home, work: impl Fn(Store) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
-        let racers: Vec<_> = (0..6).map(|_| scope.spawn(|| work(Store::open(home).unwrap()))).collect();
+        let racers: Vec<_> = (0..6).map(|_| scope.spawn(|| work(open(home)))).collect();
         racers.into_iter().map(|racer| racer.join().unwrap()).collect()
     })
 }
@@ -42,7 +49,7 @@ fn leases_never_exceed_the_limit_and_unused_tokens_come_back() {
     };
     let leases = race(&home, drain).concat();
     assert_eq!(leases.iter().map(|(_, tokens)| tokens).sum::<u32>(), 100);
-    let store = Store::open(&home).unwrap();
+    let store = open(&home);
     store.return_tokens("c", leases[0].0, 2).unwrap();
     assert_eq!(drain(store).iter().map(|(_, tokens)| tokens).sum::<u32>(), 2);
 }
@@ -50,15 +57,19 @@ fn leases_never_exceed_the_limit_and_unused_tokens_come_back() {
 #[test]
 fn a_lock_covers_what_is_under_it_until_its_process_dies() {
     let (_folder, home) = home();
-    let (first, second) = (Store::open(&home).unwrap(), Store::open(&home).unwrap());
+    let (first, second) = (open(&home), open(&home));
     let take = |resource: &str| second.try_lock(&[resource.into()], Uuid::new_v4(), "second").unwrap();
     first.join(&Process { id: "first".into(), role: "test".into(), listeners: Vec::new() }).unwrap();
     assert!(first.try_lock(&["/a/b".into()], Uuid::new_v4(), "first").unwrap());
     second.inherit("second").unwrap();
     assert_eq!(["/a", "/a/b", "/a/b/c", "/a/bc"].map(take), [false, false, false, true]);
     drop(first);
-    second.inherit("second").unwrap();
-    assert!(take("/a/b"));
+    // In a fleet, only silence tells that a process has died.
+    assert!((0..60).any(|attempt| {
+        std::thread::sleep(Duration::from_millis(500) * attempt.min(1));
+        second.inherit("second").unwrap();
+        take("/a/b")
+    }));
 }
 
 #[test]

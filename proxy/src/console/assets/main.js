@@ -11,16 +11,6 @@ import { route } from "./router.js";
 import { buildShell, restoreTheme } from "./shell.js";
 import { explain, heading } from "./widgets.js";
 
-/** Signing in redirects to the inbox. This goes on to the page that showed the form. */
-function returnFromSignIn() {
-  const [arrival] = /** @type {PerformanceNavigationTiming[]} */ (performance.getEntriesByType("navigation"));
-  const form = URL.parse(document.referrer);
-  if (arrival?.redirectCount && form?.origin === location.origin && !form.pathname.startsWith("/signin")) {
-    history.replaceState(null, "", form);
-  }
-}
-
-returnFromSignIn();
 restoreTheme();
 try {
   await loadSession();

@@ -34,18 +34,12 @@ function summary(call) {
 
 /** @param {CallDetail} call */
 function stages(call) {
-  // A read-back that ran to its end earns no tick unless it passed.
-  const doubt = call.verdict === "FAIL" ? "stopped" : "skipped";
-  const isDoubted = (/** @type {string | null} */ detail) =>
-    detail === call.verdict && detail !== null && detail !== "PASS";
-  /** @type {CallDetail["stages"]} */
-  const marked = call.stages.map((stage) => (isDoubted(stage.detail) ? { ...stage, result: doubt } : stage));
   return card(
     "Stages",
     h(
       "ol",
       { class: "stages" },
-      marked.map((stage) =>
+      call.stages.map((stage) =>
         h(
           "li",
           { class: stage.result },

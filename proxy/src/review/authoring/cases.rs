@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use veda_policies::Mistake;
 
 use super::{Judged, Trial};
 use crate::config::{Config, Location, Mistakes};
@@ -27,6 +28,8 @@ struct Case {
     expect: toml::Spanned<String>,
     code: Option<String>,
     rule: Option<String>,
+    /// For arguments that TOML cannot hold.
+    args_json: Option<toml::Spanned<String>>,
     args: Option<Value>,
 }
 
@@ -54,11 +57,15 @@ impl Cases {
             let decision: &str =
                 veda_policies::section::word::<Expected>(&case.expect, "decision").map_err(report)?.into();
             let agent = case.agent.unwrap_or_else(|| "default".into());
+            let json = case.args_json.map(|json| {
+                serde_json::from_str(json.get_ref())
+                    .map_err(|error| report(Mistake::new(json.span(), format!("this is not JSON: {error}"))))
+            });
             let trial = Trial {
                 agent,
                 target: case.call.clone(),
                 operation: case.operation,
-                args: case.args,
+                args: json.transpose()?.or(case.args),
                 risk: case.risk.unwrap_or_default(),
             };
             let (found, code) = (trial.judge(config)?, case.code.map(|code| code.to_uppercase()));
@@ -82,11 +89,13 @@ impl Cases {
     }
 
     /// A `[[case]]` section that expects what the rules make of `trial` now.
-    pub(crate) fn section_for(mut trial: Trial, config: &Arc<Config>) -> Result<String> {
-        // TOML has no null.
-        trial.args.iter_mut().for_each(veda_handoff::canonical::discard_null_members);
+    pub(crate) fn section_for(trial: Trial, config: &Arc<Config>) -> Result<String> {
         let Judged { decision, code, .. } = trial.judge(config)?;
-        let Trial { agent, target, operation, args, risk } = trial;
+        let Trial { agent, target, operation, mut args, risk } = trial;
+        // TOML has no null, and no number past 63 bits.
+        let args_json = args
+            .take_if(|args| toml::Value::try_from(&*args).is_err())
+            .map(|args| toml::Spanned::new(0..0, args.to_string()));
         let (expect, risk) = (toml::Spanned::new(0..0, decision), Some(risk).filter(|risk| *risk > 0));
         let case = Case {
             name: None,
@@ -97,6 +106,7 @@ impl Cases {
             expect,
             code,
             rule: None,
+            args_json,
             args,
         };
         Ok(toml::to_string(&Self { case: vec![case] })?)

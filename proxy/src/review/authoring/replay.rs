@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::trial::{Judged, Trial, judge};
 use crate::config::Config;
 use crate::records::operation;
+use crate::redact;
 use crate::review::{CallRecord, Filter, Review};
 
 #[derive(Default, Serialize)]
@@ -45,7 +46,7 @@ impl Review {
             filter,
             |call, judged| {
                 let (Some(now), was) =
-                    (judged.first(), judged.get(1).map_or(recorded(call), |was| Some(&was.decision)))
+                    (judged.first(), judged.get(1).map_or(recorded(call, draft), |was| Some(&was.decision)))
                 else {
                     replay.unknown += 1;
                     return;
@@ -81,15 +82,20 @@ impl Review {
         let with_details = |calls: &mut Vec<CallRecord>, visit: &mut dyn FnMut(&CallRecord, &[Judged])| {
             let details = self.details(calls)?;
             for call in calls.drain(..) {
-                let trial = Trial::of(&call, details.get(&call.call.parse()?));
+                let detail = details.get(&call.call.parse()?);
+                let trial = Trial::of(&call, detail);
                 let judged = configs.iter().map(|config| {
                     let intake = trial.intake(config).ok()?;
                     let may_have_had_args =
                         intake.call.http.as_ref().is_some_and(|http| !http.method.is_safe())
-                            || intake.shell.is_some();
+                            || intake.shell.is_some()
+                            || intake.call.tool().is_some();
                     let reads = |name| config.policy.conditions_read(&intake.call, Some(name));
+                    let lacks_args = trial.args.as_ref().map_or(may_have_had_args, redact::is_partial);
+                    let lacks_query = intake.call.http.is_some()
+                        && detail.is_none_or(|detail| detail.query.as_ref().is_some_and(redact::is_partial));
                     let is_unknown =
-                        reads("headers") || (reads("args") && may_have_had_args && trial.args.is_none());
+                        reads("headers") || (lacks_args && reads("args")) || (lacks_query && reads("query"));
                     (!is_unknown).then(|| judge(intake))
                 });
                 visit(&call, &judged.collect::<Option<Vec<_>>>().unwrap_or_default());
@@ -127,9 +133,14 @@ impl Review {
 }
 
 /// What the rules said of it at the time. Nothing, where a person or another gate had the last word.
-fn recorded(call: &CallRecord) -> Option<&str> {
+fn recorded<'a>(call: &'a CallRecord, config: &Config) -> Option<&'a str> {
+    let is_gate = |name: &str| {
+        name == "self-protection"
+            || config.detectors.has_class(name)
+            || config.policy.all_budgets().iter().any(|budget| *budget.name == *name)
+    };
     match call.code.as_deref().filter(|_| call.decision != "allowed") {
-        _ if call.approver.is_some() || call.rule.as_deref() == Some("self-protection") => None,
+        _ if call.approver.is_some() || call.rule.as_deref().is_some_and(is_gate) => None,
         None => Some("allowed"),
         Some("APPROVAL_PENDING") => Some("held"),
         Some("NO_MATCHING_RULE" | "POLICY_DENIED" | "POLICY_ERROR" | "CHECKPOINT_UNAVAILABLE") => {

@@ -42,6 +42,7 @@ impl Review {
         }
         let (mut drafts, mut left_out) = (Drafts::default(), 0);
         self.judge_each(&[&compile(&base)?], filter, |call, judged| {
+            left_out += usize::from(judged.is_empty() && is_wanted(call));
             if let Some(judged) =
                 judged.first().filter(|judged| is_wanted(call) && judged.decision != "allowed")
             {
@@ -55,7 +56,7 @@ impl Review {
             }
         })?;
         let rules = drafts.render(&base);
-        let text = format!("{}\n\n{rules}", base.trim_end()).trim_end().to_owned() + "\n";
+        let text = if rules.is_empty() { base } else { crate::config::with_sections(&base, &rules) };
         compile(&text)?;
         Ok(Suggestion { text, rules: drafts.0.len(), left_out })
     }
@@ -90,14 +91,19 @@ struct Draft {
 impl Drafts {
     fn add(&mut self, call: &CallRecord, generalises: bool) -> Option<()> {
         // An agent writes its own targets, and must not thereby write a wildcard.
-        let is_literal =
-            |text: &str| !text.contains(['*', '…']) && (generalises || !text.contains(crate::redact::MARK));
+        let is_literal = |text: &str| {
+            let text = percent_encoding::percent_decode_str(text).decode_utf8_lossy();
+            !text.contains(['*', '…']) && text.trim() == text
+        };
         let is_curable = matches!(
             call.code.as_deref(),
             Some("NO_MATCHING_RULE" | "CHECKPOINT_UNAVAILABLE" | "SHELL_NOT_READ_ONLY")
         );
-        let aim = Aim::of(&call.target)
-            .filter(|_| is_curable && is_literal(&call.target) && is_literal(&call.agent))?;
+        let aim = Aim::of(&call.target).filter(|aim| {
+            let query =
+                if let Aim::Http { url, .. } = aim { url.split_once('?').unwrap_or_default().1 } else { "" };
+            is_curable && is_literal(&call.target.replacen(query, "", 1)) && is_literal(&call.agent)
+        })?;
         let has_no_undo =
             call.effect == "irreversible" || call.code.as_deref() == Some("CHECKPOINT_UNAVAILABLE");
         let mut shared = vec![("agent", call.agent.clone())];
@@ -136,7 +142,9 @@ impl Drafts {
                 }
             }
         };
-        (!items.is_empty())
+        let is_whole =
+            shared.iter().map(|(_, text)| text).chain(&items).all(|text| !text.contains(crate::redact::MARK));
+        (is_whole && !items.is_empty())
             .then(|| self.0.entry(Draft { shared, list, has_no_undo }).or_default().extend(items))
     }
 

@@ -50,8 +50,12 @@ impl<'a> Aim<'a> {
     pub(super) fn of(target: &'a str) -> Option<Self> {
         let mut words = target.trim().splitn(3, ' ');
         match (words.next()?, words.next(), words.next()) {
-            (url, None, _) if url.contains("://") => Some(Self::Http { method: "GET", url, tool: None }),
-            (method, Some(url), tool) if url.contains("://") => Some(Self::Http { method, url, tool }),
+            (url, None, _) if url.split_once("://").is_some_and(|(scheme, _)| !scheme.contains('/')) => {
+                Some(Self::Http { method: "GET", url, tool: None })
+            }
+            (method, Some(url), tool) if url.contains("://") && !method.contains('/') => {
+                Some(Self::Http { method, url, tool })
+            }
             ("exec", Some(_), _) => target.trim().strip_prefix("exec ").map(Self::Shell),
             _ => target.trim().split_once('/').map(|(server, tool)| Self::Server { server, tool }),
         }
