@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use toml::Spanned;
 
+use self::Counted::{Input, Output, Total};
 use crate::section::Text;
 use crate::{Call, Mistake, Pattern};
 
@@ -31,18 +32,22 @@ impl<'a> Asking<'a> {
         let largest = |pointers: &[&str]| {
             let given =
                 pointers.iter().filter_map(|pointer| args.pointer(pointer)).filter(|found| !found.is_null());
-            let counts = given
-                .map(|found| found.as_i64().filter(|count| *count > 0).ok_or("a limit in it is not a count"));
+            let counts = given.map(|found| {
+                found.as_i64().filter(|count| *count >= 0).ok_or("a limit in it is not a count")
+            });
             counts.collect::<Result<Vec<_>, _>>().map(|counts| counts.into_iter().max())
         };
-        let limit = largest(&LIMITS)?.or(call.operation.ends_with(".analyse").then_some(0));
+        // To Anthropic a limit of 0 asks for no answer; others may take it for no limit.
+        let limit = largest(&LIMITS)?
+            .filter(|limit| *limit > 0 || call.operation.starts_with("anthropic."))
+            .or(call.operation.ends_with(".analyse").then_some(0));
         let answers = largest(&[
             "/n",
             "/best_of",
             "/generationConfig/candidateCount",
             "/generation_config/candidate_count",
         ])?
-        .unwrap_or(1);
+        .map_or(1, |answers| answers.max(1));
         let prompts = args
             .get("prompt")
             .and_then(Value::as_array)
@@ -66,6 +71,7 @@ pub struct UsageReader {
     tail: Vec<u8>,
     counts: [Option<i64>; COUNTS.len()],
     is_broken: bool,
+    is_in_last_event: bool,
     is_final: bool,
 }
 
@@ -80,18 +86,37 @@ impl UsageReader {
         self.tail.extend_from_slice(piece);
         let usages =
             memchr::memmem::find_iter(&self.tail, b"\"usage").filter_map(|start| self.tail.get(start..));
-        let usages = usages.map(|rest| rest.get(..USAGE_BYTES).unwrap_or(rest));
-        for found in usages.flat_map(|usage| COUNT.iter().flat_map(|count| count.captures_iter(usage))) {
-            let (_, [name, digits]) = found.extract();
-            let slot = COUNTS.iter().zip(&mut self.counts).find(|((known, _), _)| known.as_bytes() == name);
-            if let Some((_, count)) = slot {
-                *count = (*count).max(String::from_utf8_lossy(digits).parse().ok());
+        let counts_in = |text| {
+            COUNT.iter().flat_map(move |count| count.captures_iter(text)).filter_map(|found| {
+                let (_, [name, digits]) = found.extract();
+                Some((
+                    COUNTS.iter().position(|(known, _)| known.as_bytes() == name)?,
+                    String::from_utf8_lossy(digits).parse::<i64>().ok()?,
+                ))
+            })
+        };
+        for usage in usages.map(|rest| rest.get(..USAGE_BYTES).unwrap_or(rest)) {
+            // Anthropic bills each of an answer's `iterations`.
+            let iterations = memchr::memmem::find(usage, b"\"iterations\"")
+                .and_then(|start| usage.get(start..)?.split(|byte| *byte == b']').next());
+            let mut sums = [0; COUNTS.len()];
+            let summed = counts_in(iterations.unwrap_or_default()).filter_map(|(kind, count)| {
+                let sum = sums.get_mut(kind)?;
+                *sum += count;
+                Some((kind, *sum))
+            });
+            for (kind, count) in counts_in(usage).chain(summed) {
+                self.counts.get_mut(kind).into_iter().for_each(|most| *most = (*most).max(Some(count)));
             }
         }
         // An error in mid-stream leaves the early counts standing, which are too low.
-        self.is_broken |= memchr::memmem::find(&self.tail, b"\nevent: error").is_some();
-        let last_events = [&b"\ndata: [DONE]"[..], b"\nevent: message_stop"];
-        self.is_final |= last_events.iter().any(|event| memchr::memmem::find(&self.tail, event).is_some());
+        let has = |line: &str| memchr::memmem::find(&self.tail, line.as_bytes()).is_some();
+        self.is_broken |= has("\nevent: error");
+        // These two carry the usage, so they must arrive whole.
+        self.is_in_last_event |= has("\nevent: response.completed") || has("\nevent: response.incomplete");
+        self.is_final |= has("\ndata: [DONE]")
+            || has("\nevent: message_stop")
+            || (self.is_in_last_event && self.tail.ends_with(b"\n\n"));
         self.tail.drain(..self.tail.len().saturating_sub(USAGE_BYTES));
     }
 
@@ -102,14 +127,14 @@ impl UsageReader {
 
     /// Nothing, if the answer did not say.
     pub fn tokens(&self, may_lack_output: bool) -> Option<Tokens> {
-        let sum = |of_output: bool| {
-            let counts = COUNTS.iter().zip(self.counts).filter(|((_, is_output), _)| *is_output == of_output);
+        let sum = |wanted: Counted| {
+            let counts = COUNTS.iter().zip(self.counts).filter(|((_, counted), _)| *counted == wanted);
             counts.filter_map(|(_, count)| count).reduce(i64::saturating_add)
         };
-        Some(Tokens {
-            input: sum(false).filter(|_| !self.is_broken)?,
-            output: sum(true).or(may_lack_output.then_some(0))?,
-        })
+        let input = sum(Input).filter(|_| !self.is_broken)?;
+        let output = sum(Output).or(may_lack_output.then_some(0))?;
+        // Some servers count thinking only in the total.
+        Some(Tokens { input, output: output.max(sum(Total).unwrap_or_default() - input) })
     }
 }
 
@@ -170,18 +195,26 @@ const LIMITS: [&str; 5] = [
     "/generation_config/max_output_tokens",
 ];
 
-/// Each count's name, and whether it is of output. No answer has two names for the same tokens.
-const COUNTS: [(&str, bool); 10] = [
-    ("prompt_tokens", false),
-    ("completion_tokens", true),
-    ("input_tokens", false),
-    ("cache_creation_input_tokens", false),
-    ("cache_read_input_tokens", false),
-    ("output_tokens", true),
-    ("promptTokenCount", false),
-    ("toolUsePromptTokenCount", false),
-    ("candidatesTokenCount", true),
-    ("thoughtsTokenCount", true),
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Counted {
+    Input,
+    Output,
+    Total,
+}
+
+/// No answer has two names for the same tokens.
+const COUNTS: [(&str, Counted); 11] = [
+    ("total_tokens", Total),
+    ("prompt_tokens", Input),
+    ("completion_tokens", Output),
+    ("input_tokens", Input),
+    ("cache_creation_input_tokens", Input),
+    ("cache_read_input_tokens", Input),
+    ("output_tokens", Output),
+    ("promptTokenCount", Input),
+    ("toolUsePromptTokenCount", Input),
+    ("candidatesTokenCount", Output),
+    ("thoughtsTokenCount", Output),
 ];
-const USAGE_BYTES: usize = 2048;
+const USAGE_BYTES: usize = 8192;
 const OPEN_ENDED: i64 = 32_768;

@@ -17,13 +17,13 @@ pub struct Results {
     pub is_untrusted: bool,
 }
 
-/// A later one overrules an earlier one, so that a narrow rule can make an exception.
+/// The stricter wins, as `deny` beats `allow`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum Treatment {
+    Trust,
     Redact,
     Refuse,
-    Trust,
 }
 
 impl Results {

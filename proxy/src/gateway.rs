@@ -128,6 +128,15 @@ pub(crate) enum Threads {
 }
 
 impl Gateway {
+    /// Tries until the store takes it, or until this process stops and leaves it to an heir.
+    pub(crate) async fn outlast_outage<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T, crate::store::Error> + Clone + Send + 'static,
+    ) {
+        while self.store.run(work.clone()).await.is_err() && !self.draining.is_cancelled() {
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+    }
     fn open(setup: Setup) -> Result<Self> {
         let Setup { home, environment, location, config, role, listeners, observes, is_one_run, .. } = setup;
         let keys = Keys::open(&home, &environment)?;

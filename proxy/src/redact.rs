@@ -158,6 +158,7 @@ static TOKEN_SHAPES: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
         r"-----BEGIN [A-Z ]*PRIVATE KEY-----[0-9A-Za-z+/=\r\n ]*",
         // A password in a URL, and a secret that a command line assigns.
         r"://[0-9A-Za-z._%-]*:[!-.0-?A-~]+@",
+        r"[?&](?:api[_-]?key|access_token|client_secret|password)=[0-9A-Za-z._~%+/=-]{8,}",
         r"(?:PASSWORD|PASSWD|SECRET|TOKEN|_KEY)=[!-~]+",
         r"--(?:password|passwd|secret|token|api-key)[= ][!-~]+",
         // Paths that are themselves the credential: Telegram bots, and Slack and Discord webhooks.

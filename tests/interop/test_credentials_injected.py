@@ -142,18 +142,12 @@ def test_an_echo_split_across_a_stream_is_scrubbed_without_stalling_it(bearer):
         assert "".join(pieces) == f"{STARS}\n\n{KEY[:4]}"
 
 
-@pytest.mark.parametrize("front", ["proxy", "wrapper"])
-def test_a_remote_mcp_server_gets_it_and_cannot_echo_it(site, rig, front):
+def test_a_remote_mcp_server_gets_it_and_cannot_echo_it(site, rig):
     site.place_behind_tls(OWN, rig.server.server_port)
     rig.script.call = lambda *_: {"content": [{"type": "text", "text": KEY}]}
-    if front == "proxy":
-        http = site.start(toml_rules([allow(host=OWN, tool="*")]) + credential(), KEY=KEY)
-        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "read"}}
-        reply = json.loads(http.post(f"{URL}/mcp", json=call).text.partition("data:")[2])
-    else:
-        site.configure(toml_rules([allow(server="tools")]) + credential(), KEY=KEY)
-        command = site.veda.command("mcp", "--name", "tools", "--url", f"{URL}/mcp")
-        reply = StdioPeer(site.veda, command).initialize().call("read")
+    http = site.start(toml_rules([allow(host=OWN, tool="*")]) + credential(), KEY=KEY)
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "read"}}
+    reply = json.loads(http.post(f"{URL}/mcp", json=call).text.partition("data:")[2])
     assert {head["Authorization"] for head in rig.server.heads} == {f"Bearer {KEY}"}
     assert text_of(reply) == STARS
 

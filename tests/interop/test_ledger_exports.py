@@ -143,8 +143,9 @@ def test_following_and_a_cursor_lose_and_repeat_nothing(books):
         follower = veda.spawn([BINARY, "ledger", "export", "-f", "--cursor", cursor], stdout=sink)
         http.get("/first")
         second = books.read("/second")
-        size = sum(books.file(stream).stat().st_size for stream in books.streams())
-        eventually(lambda: sum(json.loads(cursor.read_text())["offsets"].values()) == size)
+        # The cursor of a stream that has been read to its close is the largest number.
+        ends = {http.stream_name: books.file(http.stream_name).stat().st_size, second: 2**64 - 1}
+        eventually(lambda: json.loads(cursor.read_text())["offsets"] == ends)
         follower.terminate()
         follower.wait()
         for _ in range(5):

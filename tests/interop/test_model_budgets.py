@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anthropic
@@ -194,7 +195,7 @@ def test_a_call_that_asks_for_more_than_is_left_is_not_sent(stage, url, body):
     assert not stage.requests
 
 
-def test_a_call_with_no_limit_of_its_own_cannot_overspend(stage):
+def test_calls_with_no_limit_of_their_own_overspend_by_one_answer_at_most(stage):
     used = []
 
     def go_on_and_on(exchange):
@@ -204,8 +205,10 @@ def test_a_call_with_no_limit_of_its_own_cannot_overspend(stage):
 
     stage.configure(LLM, budget())
     stage.on("/", go_on_and_on)
-    stage.agent().post(CHAT, json={"model": "m", "messages": []})
-    assert sum(used) <= 1000
+    http = stage.agent()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: http.post(CHAT, json={"model": "m", "messages": []}), range(8)))
+    assert used == [16_000]
 
 
 def test_each_currency_has_its_own_budget_and_a_doubtful_one_counts_in_all(stage):

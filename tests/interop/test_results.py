@@ -173,7 +173,7 @@ def test_tool_results_are_governed_on_every_route(veda, rig, route):
     assert text_of(say("redact")) == REDACTED
     assert text_of(say("cap", "x" * 300)) == "x" * 256 + "\n[veda cut this from 300 bytes]"
     calls = [veda.json("show", call["call"]) for call in veda.log() if call["effect"] != "read"]
-    raised = [READ_INJECTED in call["risk"]["reasons"] for call in calls]
+    raised = [READ_INJECTED in call["risk_reasons"] for call in calls]
     assert raised == [False] * 4 + [True] * 2
 
 

@@ -193,11 +193,11 @@ def test_tool_arguments_are_screened(rig, route):
     assert TOKEN not in rig.veda("ledger", "export").stdout
 
 
-def test_observing_lets_a_secret_through_and_says_so(site):
+def test_observing_lets_no_secret_through(site):
     site.start(CONFIGURATION, "--observe", OWN_KEY=SECRET)
-    assert send(site, "json", SECRET).status_code == 200
+    assert send(site, "json", SECRET).status_code == 403
     [call] = site.veda.log()
-    assert (call["decision"], call["code"]) == ("would_refuse", "SECRET_DETECTED")
+    assert (call["decision"], call["code"]) == ("refused", "SECRET_DETECTED")
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,9 @@ fn only_toml(markdown: &str) -> String {
     let mut kept: Vec<u8> = markdown.bytes().map(|byte| if byte == b'\n' { byte } else { b' ' }).collect();
     let skipped = markdown.len() - markdown.trim_start_matches('\u{feff}').len();
     let mut is_toml = false;
-    for (event, range) in Parser::new(markdown.trim_start_matches('\u{feff}')).into_offset_iter() {
+    // A tab after a fence would keep it from closing.
+    let spaced = markdown.trim_start_matches('\u{feff}').replace('\t', " ");
+    for (event, range) in Parser::new(&spaced).into_offset_iter() {
         match event {
             Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(info))) => {
                 is_toml = info

@@ -134,6 +134,13 @@ impl<'a, P: Provider> Reader<'a, P> {
             Some(None) if inquiry.action != Action::Put => Evidence::unavailable(
                 "it could not be found before the call either, so the reader may not be allowed to see it",
             ),
+            Some(_)
+                if named
+                    .as_ref()
+                    .is_some_and(|now| Expectation::any_holds(&self.resource.pending, &now.state)) =>
+            {
+                Trouble::passing("it is still pending").into()
+            }
             Some(before) => {
                 let after = named.as_ref().map(|artifact| artifact.state.clone()).unwrap_or_default();
                 let mut expect = inquiry.expect.clone();

@@ -158,6 +158,15 @@ impl Recipe {
                     .into(),
             );
         }
+        // A rule that denies this operation would silently never apply.
+        let is_method =
+            |name: &&String| name.bytes().all(|byte| byte.is_ascii_alphabetic() || b"-*".contains(&byte));
+        let mut odd = operation.method.iter().filter(|name| !is_method(name));
+        if let Some(name) =
+            odd.next().or(operation.tool.iter().chain(&self.tools).find(|name| name.trim() != *name))
+        {
+            return Some(format!("names `{name}`, which can never match"));
+        }
         let is_reversible = operation.effect == Effect::Reversible;
         let Some((action, name)) = operation.action() else {
             return (is_reversible && operation.files.is_empty()).then(|| {

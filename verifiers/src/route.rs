@@ -41,6 +41,9 @@ impl TryFrom<String> for Route {
         if !template.starts_with(['/', '{']) {
             return Err("a route starts with `/`");
         }
+        if template.contains(char::is_whitespace) {
+            return Err("a route has no blanks; write %20");
+        }
         // More would let one long path take quadratic time.
         if template.matches("{*").count() > 1
             || template.split('/').any(|segment| segment.matches('{').count() > 1)

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use similar::TextDiff;
 
+use itertools::Itertools;
+
 use crate::{Digest, Node, Snapshot, Vault};
 
 #[derive(Clone, Copy, Debug)]
@@ -17,16 +19,16 @@ pub struct Change<'a> {
 
 /// Every path that differs and that an undo may touch, folders before what they hold.
 pub fn changes<'a>(before: &'a Snapshot, after: &'a Snapshot) -> Vec<Change<'a>> {
-    let added = after.iter().map(|(path, _)| path).filter(|path| before.get(path).is_none());
-    let mut changes: Vec<_> = before
-        .iter()
-        .map(|(path, _)| path)
-        .chain(added)
-        .map(|path| Change { path, before: before.get(path), after: after.get(path) })
-        .filter(|change| change.before != change.after && change.is_undoable(before, after))
-        .collect();
-    changes.sort_by_key(|change| change.path);
-    changes
+    let pairs = before.iter().merge_join_by(after.iter(), |(left, _), (right, _)| left.cmp(right));
+    let each = pairs.filter_map(|pair| {
+        let (before, after) = pair.left_and_right();
+        Some(Change {
+            path: before.or(after)?.0,
+            before: before.map(|(_, node)| node),
+            after: after.map(|(_, node)| node),
+        })
+    });
+    each.filter(|change| change.before != change.after && change.is_undoable(before, after)).collect()
 }
 
 impl Change<'_> {

@@ -1,12 +1,15 @@
 //! Takes a snapshot.
 
+use std::collections::btree_map;
 use std::fs::File;
 use std::io;
+use std::iter::Peekable;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use rayon::prelude::*;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
@@ -41,8 +44,8 @@ impl From<io::Error> for Failure {
 pub(crate) struct Walk<'a, 'b> {
     snapshot: Snapshot,
     found: Vec<(RawPath, Node)>,
-    /// Files whose stamps match its own need not be consumed again.
-    known: Option<&'a Snapshot>,
+    /// Files whose stamps match these need not be consumed again. They come in the order of the walk.
+    known: Peekable<btree_map::Iter<'a, RawPath, Node>>,
     consume: &'a mut Consume<'b>,
     ignores: Vec<Gitignore>,
     bytes: u64,
@@ -66,7 +69,7 @@ impl<'a, 'b> Walk<'a, 'b> {
         Self {
             snapshot: Snapshot::empty(model.root(), model.depth, model.exclusions.clone()),
             found: Vec::new(),
-            known,
+            known: known.map(|known| known.nodes.iter()).unwrap_or_default().peekable(),
             consume,
             ignores,
             bytes: 0,
@@ -130,8 +133,11 @@ impl<'a, 'b> Walk<'a, 'b> {
                     .read_dir(anchor.relative(path))
                     .and_then(|entries| entries.collect::<io::Result<Vec<_>>>())
                     .map_err(at(path))?;
-                let mut inner: Vec<_> =
-                    entries.iter().map(|entry| (path.join(entry.file_name()), entry.metadata())).collect();
+                let mut inner: Vec<_> = entries
+                    .par_iter()
+                    .with_min_len(32)
+                    .map(|entry| (path.join(entry.file_name()), entry.metadata()))
+                    .collect();
                 // Taken from the end, they come in the order that the snapshot keeps them in.
                 inner.sort_unstable_by(|(left, _), (right, _)| right.as_os_str().cmp(left.as_os_str()));
                 if inner
@@ -154,7 +160,7 @@ impl<'a, 'b> Walk<'a, 'b> {
         );
         let stamp = Stamp(Some((metadata.ino(), changed)).filter(|_| changed < self.started - tick));
         self.bytes += metadata.len();
-        let (sha256, size) = match self.known.and_then(|known| known.get(path)) {
+        let (sha256, size) = match self.known_at(path) {
             Some(Node::File { sha256, size, stamp: known, .. })
                 if known.0.is_some() && known.0 == stamp.0 && *size == metadata.len() =>
             {
@@ -169,6 +175,16 @@ impl<'a, 'b> Walk<'a, 'b> {
             )?,
         };
         Ok(Node::File { mode, owner, sha256, size, stamp })
+    }
+
+    fn known_at(&mut self, path: &Path) -> Option<&'a Node> {
+        loop {
+            let is_it = |known: &RawPath| known.0.as_os_str() == path.as_os_str();
+            let (known, node) = self.known.next_if(|(known, _)| is_it(known) || *known.0 < *path)?;
+            if is_it(known) {
+                return Some(node);
+            }
+        }
     }
 
     /// The innermost `.gitignore` that speaks of a folder decides.

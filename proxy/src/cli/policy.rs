@@ -222,8 +222,9 @@ fn suggest(
         ""
     };
     tell!(
-        "veda: {} added, and {} still not allowed{hint}",
+        "veda: {} {}, and {} still not allowed{hint}",
         count(suggestion.rules, "rule"),
+        if writes { "added" } else { "drafted" },
         count(suggestion.left_out, "call")
     );
     exit(true)

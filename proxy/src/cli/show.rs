@@ -128,8 +128,13 @@ pub(super) fn summary(report: &Report) -> String {
     for group in report.refusals.iter().take(MAX_GROUPS) {
         let call = &group.example;
         let rule = call.rule.as_ref().map(|rule| format!(" ({rule})")).unwrap_or_default();
+        let how = if call.decision == "held" {
+            format!("  veda approve {}", short(&call.call))
+        } else {
+            String::new()
+        };
         lines.push(format!(
-            "  {:>4} × {}{rule}  {}",
+            "  {:>4} × {}{rule}  {}{how}",
             group.calls,
             call.code.as_deref().unwrap_or_default(),
             inert(&call.target)

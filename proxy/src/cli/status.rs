@@ -16,6 +16,9 @@ pub(super) struct Status {
     /// Print what another runtime needs to work with this one: the envelope's schema, the agents and the workflows
     #[arg(long)]
     manifest: bool,
+    /// Print only the public key, which checks this home's ledger and bundles
+    #[arg(long, conflicts_with_all = ["manifest", "json"])]
+    public_key: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -28,6 +31,10 @@ impl Status {
             Keys::open(&home, &environment)?.sealer.load().public_key().to_pem()?,
             Interception::open(&home)?.certificate,
         );
+        if self.public_key {
+            say!("{}", public_key.trim_end())?;
+            return Ok(ExitCode::SUCCESS);
+        }
         if self.manifest {
             let describe = |(name, agent): (_, &crate::config::Agent)| json!({ "name": name, "public_key": agent.public_key.as_ref().and_then(|key| key.to_pem().ok()) });
             say_json(&json!({

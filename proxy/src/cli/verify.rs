@@ -178,8 +178,10 @@ fn scope(review: &Review, run: &str) -> Result<Scope> {
             claims: None,
         });
     }
-    let record: RunRecord = serde_json::from_slice(&read_input(Some(run.as_ref()), 32 << 20)?)
-        .map_err(|error| usage!("{run} is not a run record: {error}"))?;
+    let text = String::from_utf8(read_input(Some(run.as_ref()), 32 << 20)?)
+        .map_err(|_| usage!("{run} is not UTF-8 text; save it as UTF-8"))?;
+    let record: RunRecord =
+        serde_json::from_str(&text).map_err(|error| usage!("{run} is not a run record: {error}"))?;
     let time = |name: &str, text: &Option<String>| {
         text.as_deref()
             .map(log::instant)

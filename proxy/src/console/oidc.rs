@@ -1,6 +1,6 @@
 //! Signing in at an OpenID Connect provider, by the code flow with PKCE. The issuer's `audience` is the client's id.
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use http::{HeaderValue, Method, header};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -51,19 +51,29 @@ impl Console {
             attempt.ok_or("This sign-in did not start here, or took too long.")?;
         let code = code.ok_or("The provider did not sign you in.")?;
         let secret = config.operators.client_secret.as_ref().map(|secret| secret.read()).transpose()?;
-        let mut fields = vec![
+        let fields = [
             ("grant_type", "authorization_code"),
             ("code", &code),
             ("client_id", &issuer.audience),
             ("redirect_uri", &callback),
             ("code_verifier", &verifier),
         ];
-        fields.extend(secret.as_deref().map(|secret| ("client_secret", secret)));
+
         let endpoint = issuer.endpoint(&config, "token_endpoint").await?;
         let mut exchange =
             Fetch::new(Method::POST, &endpoint, Reach::Pinned).map_err(|refusal| refusal.detail)?;
         exchange.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(veda_verifiers::codec::FORM));
         exchange.body = form(&fields).into();
+        if let Some(secret) = secret {
+            let login = [&issuer.audience, &secret]
+                .map(|text| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>())
+                .join(":");
+            exchange.headers.extend(
+                format!("Basic {}", BASE64_STANDARD.encode(login))
+                    .parse()
+                    .map(|login| (header::AUTHORIZATION, login)),
+            );
+        }
         let tokens = fetch_json(&config, exchange).await?;
         let claims = issuer
             .verify(&config, tokens.get("id_token").and_then(Value::as_str).unwrap_or_default().as_bytes())

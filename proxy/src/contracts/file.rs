@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use veda_checkpoint::{Depth, Node, Snapshot};
+use veda_checkpoint::{Depth, Digest, Node, Snapshot};
 use veda_verifiers::contract::Check;
 use veda_verifiers::{Evidence, Expectation, Sighting, codec, marker};
 
@@ -15,6 +15,19 @@ use super::{Items, Scope, fill, found};
 use crate::effects::paths::{self, Names};
 use crate::effects::{Plan, files};
 use crate::gateway::Gateway;
+use crate::store::Job;
+
+/// The file's content before and after each write whose checkpoint covers it.
+pub(super) fn contents_around(
+    gateway: &Gateway,
+    jobs: &[Job],
+    path: &Path,
+) -> impl Iterator<Item = (Option<Digest>, Option<Digest>)> {
+    jobs.iter().filter_map(move |job| match &job.plan {
+        Plan::Files(plan) => files::contents_at(&gateway.vault(), plan, path),
+        _ => None,
+    })
+}
 
 pub(super) fn gather(
     gateway: &Gateway,
@@ -46,16 +59,7 @@ pub(super) fn gather(
         });
 
         // The oldest checkpoint that covers the file shows how the run found it, and the newest how it left it.
-        let spans: Vec<_> = jobs
-            .iter()
-            .filter_map(|job| {
-                if let Plan::Files(plan) = &job.plan {
-                    files::contents_at(&gateway.vault(), plan, &path)
-                } else {
-                    None
-                }
-            })
-            .collect();
+        let spans: Vec<_> = contents_around(gateway, &jobs, &path).collect();
         let is_old = || {
             let first = jobs
                 .iter()

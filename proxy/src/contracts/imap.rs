@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use async_imap::imap_proto::{MailboxDatum, Response, Status};
 use futures_util::TryStreamExt;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -71,9 +72,19 @@ async fn search(
     session.examine(imap.mailbox.as_deref().unwrap_or("INBOX")).await?;
     let mut items = Vec::new();
     for wanted in markers {
-        let mut uids: Vec<_> =
-            session.uid_search(format!("HEADER {} {wanted}", marker::HEADER)).await?.into_iter().collect();
-        uids.sort_unstable();
+        // Not `uid_search`, which takes a refusal for an empty result.
+        let asked = session.run_command(format!("UID SEARCH HEADER {} {wanted}", marker::HEADER)).await?;
+        let mut uids = std::collections::BTreeSet::<u32>::new();
+        loop {
+            match session.read_response().await?.context("the mail server hung up")?.parsed() {
+                Response::MailboxData(MailboxDatum::Search(found)) => uids.extend(found),
+                Response::Done { tag, status, .. } if *tag == asked => {
+                    ensure!(*status == Status::Ok, "the mail server refused the search");
+                    break;
+                }
+                _ => {}
+            }
+        }
         ensure!(uids.len() <= 1000, "over 1,000 messages bear the marker");
         for uid in uids {
             let fetched: Vec<_> =

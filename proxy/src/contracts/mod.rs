@@ -13,6 +13,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use uuid::Uuid;
+use veda_checkpoint::Digest;
 use veda_ledger::{Entry, Status};
 use veda_policies::Mistake;
 use veda_verdict::Verdict;
@@ -33,6 +34,8 @@ pub(crate) struct ContractFile {
     contract: Contract,
     /// Relative paths in it are relative to this.
     folder: PathBuf,
+    path: PathBuf,
+    digest: Digest,
 }
 
 impl ContractFile {
@@ -76,8 +79,18 @@ impl ContractFile {
         }
         Ok(Self {
             contract,
+            path: path.canonicalize()?,
+            digest: Digest::of(text.as_bytes()),
             folder: std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default(),
         })
+    }
+
+    /// Whether this text is the run's own work, in place of what the run was held to.
+    fn was_written_by(&self, gateway: &Gateway, run: &Subject) -> Result<bool> {
+        let jobs = gateway.store.jobs(run)?;
+        let spans: Vec<_> = file::contents_around(gateway, &jobs, &self.path).collect();
+        Ok(spans.first().is_some_and(|(before, _)| *before != Some(self.digest))
+            && spans.iter().any(|(_, after)| *after == Some(self.digest)))
     }
 
     fn checks(&self) -> impl Iterator<Item = &Check> {
@@ -108,6 +121,12 @@ pub(crate) async fn verify(
 ) -> Result<(Uuid, Dossier)> {
     let (id, marker) = (Uuid::new_v4(), run_marker(&gateway.keys, &scope.subject.id()));
     let time = |time| Timestamp::from_millisecond(time).ok();
+    if file.was_written_by(gateway, &scope.subject)? {
+        return Err(usage!(
+            "the run itself wrote this version of {}; restore the contract, or name a copy that you have read",
+            file.path.display()
+        ));
+    }
     let mut checks: Vec<CheckEvidence> = Vec::new();
     for check in file.checks() {
         let claims: Vec<_> =

@@ -62,11 +62,7 @@ impl Drop for Locks {
         let (gateway, holder) = (Arc::clone(&self.gateway), self.holder);
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let release = async move {
-            while gateway.store.run(move |store| store.unlock(holder)).await.is_err()
-                && !gateway.draining.is_cancelled()
-            {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
+            gateway.outlast_outage(move |store| store.unlock(holder)).await;
             gateway.lock_released.notify_waiters();
         };
         self.gateway.tasks.spawn_on(release, &runtime);

@@ -15,7 +15,7 @@ use super::{Locks, Plan};
 use crate::gateway::Gateway;
 use crate::notify::{self, Notice, Occasion};
 use crate::records::{Detail, Outcome, Verified, event};
-use crate::store::{Job, JobState, now};
+use crate::store::{Job, JobState, Store, now};
 use crate::{blocking, redact};
 
 /// A write that has a job, and holds its locks until it is settled or queued.
@@ -55,7 +55,16 @@ impl Guarded {
             if !is_rejected {
                 gateway.read_backs.lend(call, access);
             }
-            gateway.store.run(move |store| store.note_answer(&job)).await?;
+            let note = move |store: &Store| store.note_answer(&job);
+            if gateway.store.run(note.clone()).await.is_err() {
+                // The agent gets its answer now, and the resource stays locked until the store has it too.
+                gateway.tasks.clone().spawn(async move {
+                    gateway.outlast_outage(note).await;
+                    drop(locks);
+                    gateway.read_backs.wake.notify_one();
+                });
+                return Ok(None);
+            }
             drop(locks);
             if is_rejected || !waits {
                 gateway.read_backs.wake.notify_one();
@@ -71,7 +80,10 @@ impl Guarded {
     /// For a call that was never sent.
     pub(crate) async fn abandon(self) {
         let job = Job { state: JobState::Unchanged, ..self.job };
-        let _ = self.gateway.store.run(move |store| store.update_job(&job)).await;
+        let note = move |store: &Store| store.update_job(&job);
+        if self.gateway.store.run(note.clone()).await.is_err() {
+            self.gateway.tasks.clone().spawn(async move { self.gateway.outlast_outage(note).await });
+        }
     }
 }
 

@@ -109,7 +109,11 @@ async fn send(gateway: &Gateway, config: &Config, url: &str, cursor: &mut Cursor
                     request.holds_secret = true;
                 }
                 let status = config.upstream.fetch(&request, &[]).await?.status();
-                ensure!(status.is_success(), "it answered {status}");
+                match status.as_u16() {
+                    // The same batch would be refused for ever, and hold up all that follow.
+                    400 | 413 => tell!("veda: the collector answered {status}, so some traces are left out"),
+                    _ => ensure!(status.is_success(), "it answered {status}"),
+                }
             }
             cursor.offsets.insert(stream.clone(), end);
         }

@@ -77,9 +77,8 @@ impl Tool for Delivery {
 
     async fn deliver(mut self, mut permit: Permit<'_>) -> Result<Self::Answer, Refusal> {
         let oversight = permit.oversight();
-        let screen = (!self.upload.is_empty() && !self.upload.is(&permit.intake.raw_args))
-            .then(|| permit.screen())
-            .flatten();
+        let screen =
+            (!self.upload.is_empty() && !self.upload.is(&permit.intake.raw_args)).then(|| permit.screen());
         let Permit { intake, route, effect, completion, edits, witness, .. } = permit;
         if let Some(envelope) = &edits.envelope {
             self.upload.edit(|message| crate::mcp::with_envelope(message, envelope));

@@ -11,7 +11,7 @@ pub(crate) struct Injection {
     /// veda's image
     #[arg(long)]
     image: String,
-    #[arg(long, value_enum, default_value = "cooperative")]
+    #[arg(long, value_enum, default_value = "redirect")]
     mode: Mode,
     /// A Secret in the pod's namespace with keys and credentials, for the sidecar alone
     #[arg(long, value_name = "NAME")]

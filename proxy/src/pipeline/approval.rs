@@ -93,16 +93,57 @@ fn key(case: &Case) -> Option<String> {
         .filter(|_| !args.as_ref().is_some_and(is_exact))
         .map(|bytes| case.gateway.keys.digest(bytes));
     let query = call.http.as_ref().map(|http| &http.query);
+    let mut headers: Vec<_> = call
+        .http
+        .iter()
+        .flat_map(|http| &http.headers)
+        .filter(|(name, _)| !may_differ(name.as_str()))
+        .map(|(name, value)| (name.as_str(), value.as_bytes()))
+        .collect();
+    headers.sort_by_key(|(name, _)| *name);
     let whole = json!([
         &*call.agent,
         call.target(),
         &*call.operation,
         query,
+        headers,
         args,
         bytes,
         format!("{:?}", intake.workspace)
     ]);
     Some(case.gateway.keys.digest(whole.to_string().as_bytes()))
+}
+
+/// Headers that a client renews when it sends the same call again. Any other may change what the call does.
+fn may_differ(header: &str) -> bool {
+    const WORDS: &[&str] = &[
+        "accept",
+        "attempt",
+        "authorization",
+        "b3",
+        "baggage",
+        "cookie",
+        "correlation",
+        "date",
+        "dpop",
+        "idempotency",
+        "invocation",
+        "length",
+        "nonce",
+        "request",
+        "retry",
+        "session",
+        "signature",
+        "stainless",
+        "telemetry",
+        "timestamp",
+        "token",
+        "trace",
+        "traceparent",
+        "tracestate",
+        "veda",
+    ];
+    header == "user-agent" || header.split('-').any(|word| WORDS.contains(&word))
 }
 
 /// Whether decoding lost nothing: it rounds long numbers, and replaces bytes that are not UTF-8.

@@ -58,7 +58,8 @@ pub(super) async fn decide(case: &mut Case, _: &Validated) -> Result<Decided, Re
             Grant { irreversible: true, reach: Reach::Observed, ..Grant::none(case.effect) }
         }
     };
-    screen::check_secrets(case, &grant).or_else(|refusal| case.object(refusal))?;
+    // Observing overlooks the rules, and no rule is what keeps a secret in.
+    screen::check_secrets(case, &grant)?;
     (case.effect, case.rule, case.waits) = (grant.effect, grant.rule, grant.waits);
     (case.carries_secrets, case.results) = (grant.carries_secrets, grant.results);
     if !policy.reads_risk {

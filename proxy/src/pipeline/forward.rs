@@ -77,7 +77,7 @@ impl Permit<'_> {
     }
 
     /// For bytes that the gates have not seen.
-    pub(crate) fn screen(&self) -> Option<StreamScreen> {
+    pub(crate) fn screen(&self) -> StreamScreen {
         StreamScreen::of(self.case)
     }
 }

@@ -17,7 +17,11 @@ use crate::refusal::{Code, Refusal};
 /// Looks through all of a call that is in hand. Whatever then becomes of it, the record keeps none of what is found.
 pub(super) fn scan(intake: &mut Intake, target: &mut String) -> Findings {
     let detectors = &intake.caller.config.detectors;
-    if intake.task.take_if(|task| detectors.is_confidential(task.as_bytes())).is_some() {
+    if intake
+        .task
+        .take_if(|task| detectors.is_confidential(task.as_bytes()) || redact::text(task) != **task)
+        .is_some()
+    {
         intake.objection = Some(
             Code::RequestInvalid.because("a task's name is recorded, so it may hold no secret or data class"),
         );
@@ -47,7 +51,8 @@ pub(super) fn scan(intake: &mut Intake, target: &mut String) -> Findings {
 
 pub(super) fn check_secrets(case: &Case, grant: &Grant) -> Result<(), Refusal> {
     // A host that a rule names may be a service of one's own, which takes the same tokens.
-    let login = case.findings.foreign_login.as_ref().filter(|_| grant.reach < Reach::Named);
+    let login =
+        case.findings.foreign_login.as_ref().filter(|_| grant.reach < Reach::Named && !case.gateway.observes);
     match case.findings.secret.as_ref().or(login) {
         Some(secret) if !grant.carries_secrets && case.intake.is_outbound() => Err(stray(secret)),
         _ => Ok(()),
@@ -75,14 +80,16 @@ pub(crate) struct StreamScreen {
     server: Option<Arc<str>>,
     is_model: bool,
     carries_secrets: bool,
+    observes: bool,
     tail: Vec<u8>,
     seen: usize,
 }
 
 impl StreamScreen {
-    pub(super) fn of(case: &Case) -> Option<Self> {
+    pub(super) fn of(case: &Case) -> Self {
         let call = &case.intake.call;
-        (!case.gateway.observes).then(|| Self {
+        Self {
+            observes: case.gateway.observes,
             config: Arc::clone(&case.intake.caller.config),
             endpoint: call.http.as_ref().map(|http| http.endpoint.clone()),
             server: call.mcp.as_ref().and_then(|mcp| mcp.server.clone()),
@@ -90,7 +97,7 @@ impl StreamScreen {
             carries_secrets: case.carries_secrets,
             tail: Vec::new(),
             seen: 0,
-        })
+        }
     }
 
     pub(crate) fn check(&mut self, piece: &[u8]) -> Result<(), Refusal> {
@@ -107,7 +114,10 @@ impl StreamScreen {
         self.tail.extend_from_slice(piece);
         to.scan(&self.config, &self.tail, false, &mut findings);
         self.tail.drain(..self.tail.len().saturating_sub(OVERLAP));
-        match (findings.secret.filter(|_| !self.carries_secrets), findings.barred_class) {
+        match (
+            findings.secret.filter(|_| !self.carries_secrets),
+            findings.barred_class.filter(|_| !self.observes),
+        ) {
             (Some(secret), _) => Err(stray(&secret)),
             (_, Some(class)) => Err(barred(&class)),
             (None, None) => Ok(()),

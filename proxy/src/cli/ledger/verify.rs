@@ -62,7 +62,7 @@ impl Verify {
                 verify::ledger(layout.insert(records), keyring, notes)?
             }
         };
-        if verification.streams.is_empty() && (is_pinned || self.file.is_some()) {
+        if verification.streams.is_empty() {
             return Err(usage!("there is no ledger there"));
         }
         let (verdict, status) = match verification.status {

@@ -26,10 +26,16 @@ pub(in crate::effects) fn preview(vault: &Vault, plan: &FilePlan, with_diffs: bo
         steps.extend(changes(&before, &after).iter().map(|change| Step {
             action: if change.before.is_some() { "restore" } else { "remove" },
             path: change.path.to_string_lossy().into_owned(),
-            diff: with_diffs.then(|| change.undo_diff(vault)).flatten(),
+            // Git's bookkeeping would bury the user's own files. Its hooks and settings are worth a look.
+            diff: (with_diffs && !is_bookkeeping(change.path)).then(|| change.undo_diff(vault)).flatten(),
         }));
     }
     Ok(steps)
+}
+
+fn is_bookkeeping(path: &std::path::Path) -> bool {
+    let inside = path.iter().skip_while(|name| *name != ".git").nth(1);
+    inside.is_some_and(|name| name != "hooks" && name != "config")
 }
 
 /// The roots' locks are held.

@@ -121,6 +121,8 @@ impl Drafts {
                 let (origin, path) =
                     url.split_at(url.match_indices('/').nth(2).map_or(url.len(), |(start, _)| start));
                 let path = Some(path.split('?').next()?).filter(|path| !path.is_empty()).unwrap_or("/");
+                // All of it was withheld, so nothing is known of it.
+                (path.strip_prefix('/') != Some(crate::redact::MARK)).then_some(())?;
                 let path = if generalises { template::of_path(path) } else { path.to_owned() };
                 shared.push(("host", crate::upstream::origin_of(&origin.parse().ok()?).ok()?.1.to_string()));
                 match tool {

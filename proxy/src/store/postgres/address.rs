@@ -41,7 +41,8 @@ impl Address {
             name == "localhost" || name.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
         };
         let is_local =
-            settings.get_hosts().iter().all(|host| !matches!(host, Host::Tcp(name) if !is_here(name)));
+            settings.get_hosts().iter().all(|host| !matches!(host, Host::Tcp(name) if !is_here(name)))
+                && settings.get_hostaddrs().iter().all(std::net::IpAddr::is_loopback);
         if settings.get_ssl_mode() == SslMode::Prefer {
             settings.ssl_mode(if is_local && !query.contains("sslrootcert=") {
                 SslMode::Disable

@@ -37,8 +37,9 @@ impl Postgres {
     fn migrate(&self) -> Result<()> {
         let version = |session: &mut dyn Session| {
             let mut sql = Sql::plain(session);
-            let is_made =
-                sql.column::<Option<String>>("SELECT to_regclass('veda_version')::text", ())? != [None];
+            // Not `to_regclass`, whose cache would not show what another process made while this one waited.
+            let query = "SELECT 1 FROM pg_tables WHERE tablename = 'veda_version' AND schemaname = ANY (current_schemas(false))";
+            let is_made = !sql.column::<i64>(query, ())?.is_empty();
             let found: Vec<usize> =
                 if is_made { sql.column("SELECT version FROM veda_version", ())? } else { Vec::new() };
             Ok::<_, Error>(found.into_iter().next().unwrap_or_default())
