@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import stdio_client
-from loads import Load, Route
+from loads import CONNECTIONS, Load, Route
 from nginx_server import nginx
-from processes import LOAD_CORE, PROXY_CORE, Process, free_address, pinned, running
+from processes import LOAD_CORE, PROXY_CORE, Cores, Process, free_address, pinned, running
 from results import Sample
 from testbed import Testbed, Upstream
-from veda_home import ANY_PORT, SERVE, Home, Rule, fresh_home, read_ready_line
+from veda_home import ANY_PORT, SERVE, Home, Rule, Tables, fresh_home, read_ready_line
 
 Contestant = Callable[[Testbed], Sample]
 
@@ -32,6 +32,11 @@ class Traffic:
     rule: Rule = field(default_factory=dict)
     # The span that each call must leave in the ledger.
     event: str = "TOOL_CALL_ALLOWED"
+    # The rest of veda's configuration.
+    tables: Callable[[Testbed], Tables] = lambda _: {}
+    cores: Cores = PROXY_CORE
+    # What nginx must have room for.
+    connections: int = CONNECTIONS
 
     @property
     def scheme(self) -> str:
@@ -64,6 +69,8 @@ def reverse_proxy(bed: Testbed, traffic: Traffic) -> Iterator[tuple[Process, Rou
         listen=f"{address} ssl http2" if traffic.upstream == "tls" else address,
         origin=bed.upstreams[traffic.upstream],
         scheme=traffic.scheme,
+        keepalive=2 * traffic.connections,
+        worker_connections=max(1000, 3 * traffic.connections),
     ) as process:
         yield process, Route(traffic.url(address), bed.ca)
 
@@ -76,11 +83,16 @@ def nginx_proxy(traffic: Traffic) -> Contestant:
     return turn
 
 
-def serve_traffic(bed: Testbed, home: Home, traffic: Traffic) -> Sample:
-    with home.start(*SERVE) as veda:
+@contextmanager
+def serving(bed: Testbed, home: Home, traffic: Traffic) -> Iterator[tuple[Process, Route]]:
+    with home.start(*SERVE, cores=traffic.cores) as veda:
         ready = read_ready_line(veda)
         url = traffic.url(bed.upstreams[traffic.upstream])
-        route = Route(url, Path(ready["ca"]), ready["proxy"])
+        yield veda, Route(url, Path(ready["ca"]), ready["proxy"])
+
+
+def serve_traffic(bed: Testbed, home: Home, traffic: Traffic) -> Sample:
+    with serving(bed, home, traffic) as (veda, route):
         sample = metered(veda, lambda: traffic.load(bed, route))
     home.check_recorded(sample, traffic.event)
     return sample
@@ -90,7 +102,7 @@ def veda_proxy(
     traffic: Traffic, other_rules: Callable[[Testbed], Sequence[Rule]] = lambda _: ()
 ) -> Contestant:
     def turn(bed: Testbed) -> Sample:
-        with fresh_home(bed, [*other_rules(bed), *traffic.rules(bed)]) as home:
+        with fresh_home(bed, [*other_rules(bed), *traffic.rules(bed)], traffic.tables(bed)) as home:
             return serve_traffic(bed, home, traffic)
 
     return turn

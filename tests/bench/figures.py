@@ -11,10 +11,20 @@ Conclusion = Callable[[Sample, Sample, Testbed], Figure]
 
 def rate_ratio(at_least: float | None = None) -> Conclusion:
     def conclude(subject: Sample, baseline: Sample, _: Testbed) -> Figure:
-        ratio = known(subject.calls_per_second) / known(baseline.calls_per_second)
-        if at_least is None:
-            return Figure("rate ratio", ratio)
-        return Figure("rate ratio", ratio, f"at least {at_least:.2f}", ratio >= at_least)
+        value = known(subject.calls_per_second) / known(baseline.calls_per_second)
+        return floored("rate ratio", value, at_least)
+
+    return conclude
+
+
+def own(
+    name: str, field: str, *, at_least: float | None = None, at_most: float | None = None
+) -> Conclusion:
+    """The subject's `field` as it is."""
+
+    def conclude(subject: Sample, _baseline: Sample, _: Testbed) -> Figure:
+        value = known(getattr(subject, field))
+        return floored(name, value, at_least) if at_least else capped(name, value, at_most)
 
     return conclude
 
@@ -34,9 +44,7 @@ def ratio(
 
     def conclude(subject: Sample, baseline: Sample, _: Testbed) -> Figure:
         value = known(getattr(subject, field)) / known(getattr(baseline, to or field))
-        if at_most is None:
-            return Figure(name, value)
-        return Figure(name, value, f"at most {at_most:.2f}", value <= at_most)
+        return capped(name, value, at_most)
 
     return conclude
 
@@ -45,18 +53,30 @@ def fdatasync(_subject: Sample, _baseline: Sample, bed: Testbed) -> Figure:
     return Figure("one fdatasync, µs", bed.fdatasync_us)
 
 
-def memory(at_most: float) -> Conclusion:
-    return lambda subject, _, __: capped("peak memory, MiB", known(subject.peak_mib), at_most)
+def memory(at_most: float | None = None) -> Conclusion:
+    return own("peak memory, MiB", "peak_mib", at_most=at_most)
 
 
 def ready(at_most: float) -> Conclusion:
-    return lambda subject, _, __: capped("ready after, ms", known(subject.ready_ms), at_most)
+    return own("ready after, ms", "ready_ms", at_most=at_most)
 
 
 def capped(name: str, value: float, limit: float | None) -> Figure:
     if limit is None:
         return Figure(name, value)
-    return Figure(name, value, f"at most {limit:.0f}", value <= limit)
+    # What is added to a latency can come out as nothing, or less.
+    margin = limit / max(value, limit / 1000)
+    return Figure(name, value, f"at most {stated(limit)}", value <= limit, margin)
+
+
+def floored(name: str, value: float, limit: float | None) -> Figure:
+    if limit is None:
+        return Figure(name, value)
+    return Figure(name, value, f"at least {stated(limit)}", value >= limit, value / limit)
+
+
+def stated(limit: float) -> str:
+    return f"{limit:,.{2 if limit < 10 else 0}f}"
 
 
 def known(value: float | None) -> float:

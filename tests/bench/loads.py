@@ -2,8 +2,10 @@
 
 import http.client
 import json
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -66,8 +68,10 @@ def wrk(
         for header in f"Host: {route.host}", *content_type, *headers:
             command += ["--header", header]
         command += [f"{urlsplit(route.url).scheme}://{address}", "--"]
-        command += ["POST", target, body] if body else ["GET", target]
-        seen = json.loads(run(command).stdout.splitlines()[-1])
+        with tempfile.NamedTemporaryFile(dir=bed.scratch) as file:
+            Path(file.name).write_text(body or "")
+            command += ["POST", target, file.name] if body else ["GET", target]
+            seen = json.loads(run(command).stdout.splitlines()[-1])
         calls = seen["calls"]
         # wrk counts statuses from 400 up; nothing here redirects.
         if not calls or seen["socket_errors"] or seen["error_statuses"] != calls * refused:
@@ -126,6 +130,37 @@ def transfer(bed: Testbed, route: Route, *options: str | Path) -> Sample:
 def upload(bed: Testbed, route: Route) -> Sample:
     headers = "--header", "Content-Type: application/octet-stream", "--header", "Expect:"
     return transfer(bed, route, "--upload-file", bed.large_file, *headers)
+
+
+def sized_gets(size: int, connections: int) -> Load:
+    def load(bed: Testbed, route: Route) -> Sample:
+        bed.sized_file(size)
+        return wrk(connections=connections)(bed, route)
+
+    return load
+
+
+def few_transfers(size: int, *, uploads: bool) -> Load:
+    """A fixed number, one after another, because wrk would leave too much of them unfinished."""
+
+    def load(bed: Testbed, route: Route) -> Sample:
+        document = bed.sized_file(size)
+        options: list[str | Path] = ["--header", "Connection: close"]
+        if uploads:
+            options += ["--upload-file", document, "--header", "Expect:"]
+            options += ["--header", "Content-Type: application/json"]
+        several = replace(route, url=f"{route.url}?n=[1-{2 * bed.seconds}]")
+        return curl(several, *options, body_bytes=size)
+
+    return load
+
+
+def status_of(route: Route, body: str) -> int:
+    """Of one plain POST."""
+    address, target = route.first_hop()
+    with closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("POST", target, body, {"Content-Type": "application/json"})
+        return connection.getresponse().status
 
 
 def first_event(bed: Testbed, route: Route) -> Sample:

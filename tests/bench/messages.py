@@ -1,4 +1,4 @@
-"""The bodies that are sent and answered, each about 1 KB."""
+"""The bodies that are sent and answered, each about 1 KB unless it is given a size."""
 
 import json
 
@@ -11,6 +11,14 @@ TOOL_RESULT = {"content": [{"type": "text", "text": FILLER}]}
 MCP_REVISION = "2025-06-18"
 MCP_GREETING = {"protocolVersion": MCP_REVISION, "capabilities": {"tools": {}}}
 MCP_PEER = {"name": "bench", "version": "1"}
+
+PROSE = "Order 48213 left the depot on 4 March, and the customer was told to expect it by noon. "
+
+
+def sized_document(size: int) -> str:
+    """JSON of exactly that many bytes, with words and numbers for the detectors to read."""
+    room = size - len('{"text": ""}')
+    return json.dumps({"text": (PROSE * (room // len(PROSE) + 1))[:room]})
 
 
 def json_rpc(**members: object) -> str:

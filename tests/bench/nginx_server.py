@@ -15,7 +15,7 @@ class Configuration(Template):
 
 @contextmanager
 def nginx(
-    role: str, core: int, address: str, scratch: Path, **values: str | Path
+    role: str, core: int, address: str, scratch: Path, **values: str | int | Path
 ) -> Iterator[Process]:
     """Yields once `address` accepts connections. The certificates are those in `scratch`."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:

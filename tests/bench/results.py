@@ -23,6 +23,13 @@ class Sample:
     again_ms: float | None = None
     status_ms: float | None = None
     undo_ms: float | None = None
+    # A whole command, or one page.
+    taken_ms: float | None = None
+    # What a call costs the database.
+    transactions_per_call: float | None = None
+    wal_bytes_per_call: float | None = None
+    table_bytes_per_call: float | None = None
+    database_cpu_us_per_call: float | None = None
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,18 @@ class Figure:
     value: float
     target: str | None = None
     met: bool | None = None
+    # How many times better than its target it is: below 1 for a miss.
+    margin: float | None = None
+    # The contestant that it concerns, where a row has the same figure for several.
+    contestant: str | None = None
 
 
 @dataclass
 class Result:
     name: str
     about: str
+    is_comparison: bool = True
+    seconds: float = 0
     failure: str | None = None
     figures: list[Figure] = field(default_factory=list)
     medians: dict[str, Sample] = field(default_factory=dict)

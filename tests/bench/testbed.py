@@ -26,6 +26,8 @@ class Testbed:
     seconds: int
     scratch: Path
     upstreams: dict[Upstream, str]
+    # The least number of calls in the large ledger.
+    records: int
 
     @property
     def transfer_bytes(self) -> int:
@@ -53,6 +55,13 @@ class Testbed:
         path = self.scratch / "large"
         path.touch()
         os.truncate(path, self.transfer_bytes)
+        return path
+
+    def sized_file(self, size: int) -> Path:
+        """A document that the upstream also serves, at /sized/SIZE."""
+        path = self.scratch / f"sized-{size}"
+        if not path.exists():
+            path.write_text(messages.sized_document(size))
         return path
 
     @cached_property
@@ -89,7 +98,7 @@ def make_certificates(folder: Path) -> None:
 
 
 @contextmanager
-def open_testbed(veda: Path, seconds: int) -> Iterator[Testbed]:
+def open_testbed(veda: Path, seconds: int, records: int) -> Iterator[Testbed]:
     parent = os.environ.get("TMPDIR", "/var/tmp")
     if run(["stat", "--file-system", "--format=%T", parent]).stdout.strip() in ("tmpfs", "ramfs"):
         raise Failure(f"{parent} is in memory, where a sync is free: set TMPDIR to a disk")
@@ -99,13 +108,14 @@ def open_testbed(veda: Path, seconds: int) -> Iterator[Testbed]:
     ):
         plain, tls = free_address(), free_address()
         scratch = Path(folder).resolve()
-        bed = Testbed(veda, seconds, scratch, {"plain": plain, "tls": tls, "sink": sink})
+        bed = Testbed(veda, seconds, scratch, {"plain": plain, "tls": tls, "sink": sink}, records)
         make_certificates(scratch)
         with nginx(
             "upstream",
             LOAD_CORE,
             plain,
             scratch,
+            worker_connections=16_384,
             plain=plain,
             tls=tls,
             document=messages.DOCUMENT,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from contestants import Contestant
-from processes import Command, Failure, run
+from processes import LOAD_CORE, Command, Cores, Failure, run
 from results import Sample
 from testbed import Testbed
 from trees import Tree, change_few, few_files, fingerprint
@@ -20,16 +20,23 @@ EDIT = 'root=$1; shift; for file; do echo edited >>"$file"; done; echo new >"$ro
 class Cost(NamedTuple):
     ms: float
     peak_mib: float
+    cpu_seconds: float
+    output: str
+
+    def sample(self) -> Sample:
+        return Sample(taken_ms=self.ms, peak_mib=self.peak_mib)
 
 
-def timed(command: Command) -> Cost:
+def timed(command: Command, cores: Cores = LOAD_CORE) -> Cost:
     """Starts with a warm page cache and nothing waiting to be written."""
     os.sync()
     start = time.perf_counter()
     # wait4 would count this interpreter's memory as the child's.
-    metered = ["time", r"--format=\n%M", "setpriv", "--pdeathsig=KILL", *command]
-    errors = run(metered, keep_stdout=False).stderr
-    return Cost((time.perf_counter() - start) * 1e3, int(errors.split()[-1]) / 1024)
+    metered = ["time", r"--format=\n%M %U %S", "setpriv", "--pdeathsig=KILL", *command]
+    done = run(metered, cores=cores)
+    ms = (time.perf_counter() - start) * 1e3
+    peak_kib, user, system = map(float, done.stderr.split()[-3:])
+    return Cost(ms, peak_kib / 1024, user + system, done.stdout)
 
 
 def run_agent(home: Home, root: Path, *agent: str | Path) -> Cost:
@@ -82,7 +89,7 @@ def copy(tree: Tree) -> Contestant:
     def turn(bed: Testbed) -> Sample:
         root = tree.plant(bed)
         with tempfile.TemporaryDirectory(dir=bed.scratch) as folder:
-            ms, peak_mib = timed(["sh", "-c", 'cp -a "$@" && sync', "copy", root, folder])
+            ms, peak_mib, *_ = timed(["sh", "-c", 'cp -a "$@" && sync', "copy", root, folder])
         return Sample(first_ms=ms, again_ms=ms, undo_ms=ms, peak_mib=peak_mib)
 
     return turn

@@ -1,0 +1,145 @@
+"""Sidecars that share a Postgres server, which runs on the load generator's core."""
+
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from contestants import Contestant, Traffic, serving
+from figures import known
+from processes import LOAD_CORE, LOOPBACK, Failure, Process, free_address, run, running
+from results import Sample
+from testbed import Testbed
+from veda_home import Home, fresh_home
+
+USAGE = """
+SELECT xact_commit + xact_rollback, pg_current_wal_insert_lsn() - '0/0', pg_database_size(datname)
+FROM pg_stat_database WHERE datname = current_database()
+"""
+SEALED = """
+SELECT count(*) FROM audit_ledger
+WHERE event_type = 'TOOL_CALL_ALLOWED' AND line LIKE '%"signature":"%'
+"""
+
+
+@dataclass(frozen=True)
+class Database:
+    url: str
+    server: Process
+
+    def query(self, sql: str) -> list[float]:
+        output = run([program("psql"), "-XAt", "--command", sql, self.url]).stdout
+        return [float(cell) for cell in output.split("|")]
+
+    def usage(self) -> list[float]:
+        """Transactions, WAL bytes, table bytes and CPU microseconds so far."""
+        return [*self.query(USAGE), self.server.family_cpu_seconds() * 1e6]
+
+    def await_ledgers(self, homes: list[Home]) -> float:
+        """The milliseconds until it has as many records as the homes have now."""
+        start = time.perf_counter()
+        written = sum(1 for home in homes for _ in home.spans())
+        while self.query("SELECT coalesce(sum(records), 0) FROM ledger_streams")[0] < written:
+            time.sleep(0.25)
+        return (time.perf_counter() - start) * 1e3
+
+
+def program(name: str) -> Path:
+    if found := sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}")):
+        return found[-1]
+    raise Failure("Postgres is not installed")
+
+
+@contextmanager
+def database(bed: Testbed) -> Iterator[Database]:
+    """A new cluster with default settings. Postgres declines to run as root."""
+    with tempfile.TemporaryDirectory(prefix="veda-bench-", dir=bed.scratch.parent) as folder:
+        user = ["env", f"--chdir={folder}"]
+        if os.getuid() == 0:
+            shutil.chown(folder, "postgres")
+            user += ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
+            user += ["--pdeathsig=KILL"]
+        password = secrets.token_hex(16)
+        Path(folder, "password").write_text(password)
+        options = [
+            "--username=veda",
+            "--auth=scram-sha-256",
+            "--pwfile=password",
+            "--encoding=UTF8",
+        ]
+        run([*user, program("initdb"), *options, "--no-sync", "data"])
+        os.sync()
+        address = free_address()
+        options = ["-D", "data", "-h", LOOPBACK, "-p", address.split(":")[1], "-k", folder]
+        with running(LOAD_CORE, [*user, program("postgres"), *options]) as server:
+            url = f"postgres://veda:{password}@{address}/postgres?sslmode=disable"
+            for _ in range(100):
+                with suppress(Failure):
+                    run([program("pg_isready"), "--dbname", url])
+                    break
+                time.sleep(0.1)
+            yield Database(url, server)
+
+
+def sidecars(bed: Testbed, count: int, traffic: Traffic, shared: Database | None) -> Sample:
+    """Latencies are the worst sidecar's, and memory is the largest one's."""
+    variables: Sequence[str] = [f"VEDA_HMAC_KEY={secrets.token_hex(32)}"]
+    if shared:
+        variables = [*variables, f"VEDA_DATABASE_URL={shared.url}"]
+    with ExitStack() as folders:
+        homes = [
+            replace(folders.enter_context(fresh_home(bed, traffic.rules(bed))), variables=variables)
+            for _ in range(count)
+        ]
+        with ExitStack() as servers, ThreadPoolExecutor(count) as pool:
+            started = [servers.enter_context(serving(bed, home, traffic)) for home in homes]
+            before = shared.usage() if shared else []
+            cpu_seconds = -sum(veda.cpu_seconds() for veda, _ in started)
+            samples = list(pool.map(lambda each: traffic.load(bed, each[1]), started))
+            cpu_seconds += sum(veda.cpu_seconds() for veda, _ in started)
+            drain_ms = shared.await_ledgers(homes) if shared else None
+            peak_mib = max(veda.peak_mib() for veda, _ in started)
+        # A session may not report its transactions until it ends.
+        after = shared.usage() if shared else []
+        for home, sample in zip(homes, samples, strict=True):
+            home.check_recorded(sample)
+    calls = sum(known(sample.calls) for sample in samples)
+    whole = Sample(
+        calls=calls,
+        calls_per_second=sum(known(sample.calls_per_second) for sample in samples),
+        cpu_us_per_call=cpu_seconds * 1e6 / calls,
+        p50_us=max(known(sample.p50_us) for sample in samples),
+        p99_us=max(known(sample.p99_us) for sample in samples),
+        peak_mib=peak_mib,
+        drain_ms=drain_ms,
+    )
+    if not shared:
+        return whole
+    if (sealed := shared.query(SEALED)[0]) < calls:
+        raise Failure(f"{calls} calls were answered, but the database has {sealed} sealed")
+    transactions, wal, tables, cpu = ((b - a) / calls for a, b in zip(before, after, strict=True))
+    return replace(
+        whole,
+        transactions_per_call=transactions,
+        wal_bytes_per_call=wal,
+        table_bytes_per_call=tables,
+        database_cpu_us_per_call=cpu,
+    )
+
+
+def fleet(count: int, traffic: Traffic) -> Contestant:
+    def turn(bed: Testbed) -> Sample:
+        with database(bed) as shared:
+            return sidecars(bed, count, traffic, shared)
+
+    return turn
+
+
+def unshared(count: int, traffic: Traffic) -> Contestant:
+    return lambda bed: sidecars(bed, count, traffic, None)
