@@ -84,7 +84,7 @@ def parse_arguments() -> argparse.Namespace:
         help="also draw the figures against their targets, in SVG",
     )
     add("--json", type=Path, metavar="FILE", help="also write the results, with every round")
-    add("rows", nargs="*", metavar="ROW", help="a row, or `rules` for rules-*; `all` for every row")
+    add("rows", nargs="*", metavar="ROW", help="a row, `rules` for rules-*, `default` or `all`")
     arguments = parser.parse_intermixed_args()
     if not (arguments.veda and os.access(arguments.veda, os.X_OK)):
         parser.error("--veda must name an executable")
@@ -97,15 +97,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def select(names: list[str]) -> list[Row]:
-    """A name selects its own row or, failing that, the rows that it is the first word of."""
-    if "all" in names:
-        return ROWS
-    if not names:
-        return [row for row in ROWS if row.is_default]
+    """A name selects a group, its own row or, failing that, the rows that it is the first word of."""
+    groups = {"all": ROWS, "default": [row for row in ROWS if row.is_default]}
     chosen = [
-        [row for row in ROWS if row.name == name]
+        groups.get(name)
+        or [row for row in ROWS if row.name == name]
         or [row for row in ROWS if row.name.startswith(f"{name}-")]
-        for name in names
+        for name in names or ["default"]
     ]
     return [row for rows in chosen for row in rows]
 

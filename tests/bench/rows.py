@@ -375,7 +375,7 @@ ROWS = [
         rounds=1,
     ),
     checkpoint_row(*SMALL_TREE),
-    checkpoint_row(*LARGE_TREE, rounds=1, of_status=2),
+    only_by_name(checkpoint_row(*LARGE_TREE, rounds=1, of_status=2)),
     only_by_name(checkpoint_row(*LARGE_FILE, rounds=1)),
     restore_row(*SMALL_TREE),
     only_by_name(restore_row(*LARGE_TREE, rounds=1)),
@@ -410,7 +410,7 @@ ROWS = [
         "ledger-start-up",
         "start-up on the large ledger, and on an empty home that has its keys",
         {"large": large_ledger.start_up, "empty": large_ledger.empty_start_up},
-        [ready(at_most=30), ratio("time ratio", "ready_ms")],
+        [ready(at_most=30), ratio("time ratio", "ready_ms"), own("calls in it", "calls")],
     ),
     Row(
         "ledger-verify",
