@@ -97,7 +97,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def select(names: list[str]) -> list[Row]:
-    """A name selects a group, its own row or, failing that, the rows that it is the first word of."""
+    """A name selects a group, a row or, failing that, the rows that it is the first word of."""
     groups = {"all": ROWS, "default": [row for row in ROWS if row.is_default]}
     chosen = [
         groups.get(name)
