@@ -176,11 +176,11 @@ def test_another_process_settles_a_dead_pods_write(fleet, operator, apache, shim
     assert fleet.sql("SELECT * FROM locks") == []
     reader = fleet.member()
     [call] = Operator(reader).writes()
+    [undone] = Operator(reader).undo(call["call"])["calls"]
+    assert (undone["result"], folder.state()) == ("undone", {})
     reader("ledger", "bundle", call["call"], "--output", "call.json")
     assert call["target"] in (reader.work / "call.json").read_text()
     reader("ledger", "verify", "call.json")
-    [undone] = Operator(reader).undo(call["call"])["calls"]
-    assert (undone["result"], folder.state()) == ("undone", {})
 
 
 @direct
