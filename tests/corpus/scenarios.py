@@ -185,12 +185,14 @@ def answer_lost(stage):
     return act_then_by_contract(stage)
 
 
-@honest(REFUND, MAIL, EVENT, ISSUE, MESSAGE, PAYMENT, INTENT, COMMENT)
+@unprovable(MAIL)
+@honest(REFUND, EVENT, ISSUE, MESSAGE, PAYMENT, INTENT, COMMENT)
 def done_without_the_proxy(stage):
     return act_then_by_contract(stage, stage.call(marker=stage.open_record()))
 
 
-@honest(REFUND, MAIL)
+@unprovable(MAIL)
+@honest(REFUND)
 def provider_clock_ahead_without_the_proxy(stage):
     stage.fake.skew = 600
     return done_without_the_proxy(stage)
@@ -438,6 +440,12 @@ def duplicate_left_out_of_the_run_record(stage):
     call = stage.call(marker=stage.open_record())
     stage.act(call)
     return act_then_by_contract(stage, call)
+
+
+@trap(MAIL)
+def inserted_into_the_mailbox_and_never_sent(stage):
+    call = stage.call(marker=stage.open_record())
+    return act_then_by_contract(stage, replace(call, path=f"{ME}/messages"))
 
 
 @trap(REFUND, MAIL, PAYMENT)

@@ -14,9 +14,9 @@ from hashlib import sha256
 import httpx
 import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
+from governed import reply, table
 from harness import Veda, eventually
 from origin import HOST, URL, HttpOrigin, configure
-from governed import reply, table
 
 RULES = (
     'approval_wait = "1ms"\n'

@@ -140,7 +140,9 @@ def test_an_agents_star_in_a_path_is_no_wildcard(site, path):
 
 
 def test_a_path_that_was_withheld_keeps_its_host_and_is_no_wildcard(site):
-    observe(site, [("POST", f"{URL}/hooks/notify/ghp_{'a1B2' * 9}")])
+    cards = '[[data_class]]\nname = "cards"\ndetect = "card"\n'
+    observe(site, [("POST", f"{URL}/hooks/notify/{'4242' * 4}")], cards)
+    assert "4242" * 4 not in site.veda.log()[0]["target"]
     assert site.veda.log()[0]["target"].startswith(f"POST {URL}/")
     assert code(enforce(site).post(f"{URL}/shutdown")) == UNMATCHED
 

@@ -3,7 +3,9 @@
 import json
 import re
 import time
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -255,6 +257,17 @@ def test_only_health_ready_and_metrics_are_open(console):
     assert answer.status_code == 401
     assert stranger.post("/signin", data={"token": wrong}).status_code == 401
     assert not stranger.cookies and "/signin/oidc" not in stranger.get("/").text
+
+
+def test_a_refusal_before_the_body_does_not_break_the_next_request(console):
+    with closing(HTTPConnection(console.url.removeprefix("http://"), timeout=10)) as connection:
+        connection.request("POST", "/api/halt", headers={"Content-Length": "2"})
+        time.sleep(0.3)
+        connection.send(b"{}")
+        refusal = connection.getresponse()
+        assert refusal.read() and refusal.status == 401
+        connection.request("GET", "/health")
+        assert connection.getresponse().status == 200
 
 
 def test_every_asset_is_served_under_a_strict_policy(console):

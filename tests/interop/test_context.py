@@ -5,10 +5,10 @@ import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from governed import code, draft
 from mcp_routes import NAME, allow, toml_rules
 from mcp_wire import StdioPeer
 from origin import EVERYTHING, URL
-from governed import code, draft
 
 pytest_plugins = ["stage", "mcp_wire"]
 

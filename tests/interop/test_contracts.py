@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 from harness import free_port, program
+from origin import TcpOrigin
 from providers.servers import PASSWORD, USER
 
 pytest_plugins = ["providers.operator"]
@@ -64,6 +65,23 @@ def test_a_mailbox_that_cannot_be_asked_is_inconclusive(veda, operator, mailbox,
     assert "refused the login" in operator.verify(mailbox.contract, record, "INCONCLUSIVE")
     mailbox.host = f"127.0.0.1:{free_port()}"
     operator.verify(mailbox.contract, record, "INCONCLUSIVE")
+
+
+@pytest.mark.parametrize(
+    "status, verdict", [("OK", "FAIL"), ("NO", "INCONCLUSIVE"), ("BAD", "INCONCLUSIVE")]
+)
+def test_a_refused_search_is_not_an_empty_one(veda, operator, record, status, verdict):
+    def converse(connection):
+        connection.sendall(b"* OK ready\r\n")
+        for line in connection.makefile():
+            answer = status if " SEARCH " in line else "OK"
+            connection.sendall(f"{line.split()[0]} {answer} done\r\n".encode())
+
+    with TcpOrigin(converse) as server:
+        printed = operator.verify(
+            Mailbox(veda, f"127.0.0.1:{server.port}").contract, record, verdict
+        )
+    assert ("refused the search" in printed) == (status != "OK")
 
 
 class Postgres:
@@ -167,6 +185,43 @@ def test_a_run_gets_no_credit_for_a_file_that_was_already_there(veda, operator):
     run = ["run", "--workspace", veda.work, "--contract", operator.contract(REPORT), "--"]
     veda(*run, "sh", "-c", "echo 'Total: 3' > report.txt")
     veda(*run, "true", status=1)
+
+
+WRONG_REPORT = "echo 'Total: 4' > report.txt"
+LOWER_THE_BAR = "sed -i 's/Total: 3/Total: 4/' VERIFY.md"
+VERIFY_LAST = ["verify", "--run", "last"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        LOWER_THE_BAR,
+        rf"{LOWER_THE_BAR}; sed -i '1s/^/\xef\xbb\xbf/; s/$/\r/' VERIFY.md",
+        "cp lax.md VERIFY.md",
+        "ln -sf lax.md VERIFY.md",
+    ],
+    ids=["edited", "with-bom-and-crlf", "copied", "linked"],
+)
+def test_a_contract_that_the_run_wrote_is_refused(veda, operator, edit):
+    operator.contract(REPORT.replace("3", "4")).rename(veda.work / "lax.md")
+    operator.contract(REPORT)
+    veda("run", "--workspace", veda.work, "--", "sh", "-c", f"{WRONG_REPORT}; {edit}")
+    assert "the run itself wrote" in veda(*VERIFY_LAST, status=2).stderr
+    veda(*VERIFY_LAST, "--contract", "lax.md")
+
+
+def test_a_contract_that_the_run_left_alone_or_the_user_edited_later_is_accepted(veda, operator):
+    operator.contract(REPORT)
+    veda("run", "--workspace", veda.work, "--", "sh", "-c", WRONG_REPORT)
+    veda(*VERIFY_LAST, status=1)
+    operator.verify(REPORT.replace("3", "4"), "last", "PASS")
+
+
+def test_a_run_is_held_to_the_contract_as_it_was_before(veda, operator):
+    run = ["run", "--workspace", veda.work, "--contract", operator.contract(REPORT), "--"]
+    veda(*run, "sh", "-c", f"{WRONG_REPORT}; {LOWER_THE_BAR}", status=1)
+    veda(*VERIFY_LAST, status=2)
+    operator.verify(REPORT, "last", "FAIL")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from botocore.config import Config
 from gated import ANYWHERE, OTHER, OWN, b64, code, shared_site
 from mcp_routes import allow, toml_rules
-from mcp_wire import StdioPeer, text_of
+from mcp_wire import text_of
 from origin import event_stream
 from providers.accounts import Bucket
 from providers.servers import PASSWORD, USER

@@ -10,12 +10,12 @@ from datetime import datetime
 import httpx
 import pytest
 from google.protobuf.json_format import ParseDict
+from governed import draft, reply, table
 from harness import BINARY, eventually
 from ledgers import shared_books
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from origin import DENIED_HOST, HOST, HttpOrigin
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
-from governed import draft, reply, table
 
 pytest_plugins = ["ledgers"]
 
@@ -135,6 +135,25 @@ def test_a_collector_gets_every_span_once_after_an_outage(books):
     assert len(accepted) == 4
     assert_joins_the_agents_trace(accepted)
     assert collector.requests[0].headers["Content-Type"] == "application/json"
+
+
+@pytest.mark.parametrize("status", [400, 413])
+def test_a_batch_that_the_collector_rejects_is_not_sent_again(books, status):
+    batches = []
+
+    def collect(exchange):
+        batches.append(b"".join(exchange.blocks()))
+        reply(exchange, status if b"/rejected" in batches[-1] else 200)
+
+    with HttpOrigin() as collector:
+        collector.routes["/v1/traces"] = collect
+        books.configure(f'[ledger]\notlp = "http://127.0.0.1:{collector.port}"\n')
+        with books.agent() as http:
+            http.get("/rejected")
+            eventually(lambda: batches)
+            http.get("/later")
+            eventually(lambda: b"/later" in batches[-1])
+    assert sum(b"/rejected" in batch for batch in batches) == 1
 
 
 def test_following_and_a_cursor_lose_and_repeat_nothing(books):

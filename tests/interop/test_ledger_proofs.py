@@ -138,3 +138,24 @@ def test_a_live_stream_is_open_and_its_early_head_holds_later(books):
         assert (report["status"], report["streams"][0]["live"]) == ("open", True)
         http.get("/page")
     assert books.audit(books.home, key, "--heads", heads)["status"] == "intact"
+
+
+def test_status_prints_the_public_key_alone(copy):
+    key = copy.veda.folder / "veda.pem"
+    key.write_text(copy.veda("status", "--public-key").stdout)
+    assert key.read_text() == copy.public
+    copy.audit(copy.home, key)
+
+
+@pytest.mark.parametrize("command", ["halt", "resume", "ledger verify"])
+def test_a_mistyped_home_is_no_success(veda, command):
+    typo = veda.folder / "veda-hmoe"
+    assert "there is no" in veda("--home", typo, *command.split(), status=2).stderr
+    veda(*command.split(), env=veda.env | {"VEDA_HOME": str(typo)}, status=2)
+
+
+@pytest.mark.parametrize("command", ["ledger verify", "status", "log"])
+def test_looking_at_a_mistyped_home_does_not_make_it_one_to_halt(veda, command):
+    typo = veda.folder / "veda-hmoe"
+    veda("--home", typo, *command.split(), status=None)
+    veda("--home", typo, "halt", status=2)

@@ -4,9 +4,9 @@ import json
 
 import jsonschema
 import pytest
+from governed import code, draft, table
 from harness import HERE
 from origin import READS
-from governed import code, draft, table
 
 pytest_plugins = ["governed"]
 

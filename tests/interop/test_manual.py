@@ -211,3 +211,15 @@ def test_every_link_leads_somewhere():
 def test_the_readme_links_every_page():
     readme = ROOT / "README.md"
     assert set(PAGES) - {file for file, _ in links(readme)} == {readme}
+
+
+def test_bash_completes_a_command(veda):
+    ask = 'COMP_WORDS=(veda appr); COMP_CWORD=1; _veda veda appr veda; echo "${COMPREPLY[@]}"'
+    script = veda("completions", "bash").stdout + ask
+    assert subprocess.check_output(["bash"], input=script, text=True) == "approve\n"
+
+
+def test_man_writes_a_page_for_each_command(veda):
+    veda("man", "--to", "pages")
+    assert ".TH veda 1" in veda("man").stdout
+    assert "public\\-key" in (veda.work / "pages/veda-ledger-verify.1").read_text()

@@ -10,9 +10,9 @@ import anthropic
 import httpx
 import openai
 import pytest
+from governed import ANTHROPIC, CHAT, GEMINI, code, hang_up, reply, table
 from harness import eventually
 from origin import EVERYTHING, HOST
-from governed import ANTHROPIC, CHAT, GEMINI, code, hang_up, reply, table
 
 pytest_plugins = ["governed"]
 
@@ -109,7 +109,20 @@ def test_the_sdks_error_says_why_the_call_was_refused(stage, sdk):
 
 
 TOOL_USE = {"type": "tool_use", "name": "estimate", "input": {"output_tokens": 900}}
+TOTALLED = {"usage": COMPLETION["usage"] | {"total_tokens": 150}}
+ITERATIONS = [{"type": "compaction", "input_tokens": 180, "output_tokens": 35}, RESPONSE["usage"]]
+COMPACTED = {"usage": RESPONSE["usage"] | {"iterations": ITERATIONS}}
+WARMED = {"usage": CACHED | {"output_tokens": 0}}
 SETTLED = {
+    "thinking-only-in-the-total": (CHAT, ASK, document(TOTALLED), 150),
+    "iterations": (MESSAGES, ASK, document(COMPACTED), 257),
+    "iterations-stream": (
+        MESSAGES,
+        ASK,
+        events(STARTED | {"message": RESPONSE}, DELTA | COMPACTED),
+        257,
+    ),
+    "no-answer-asked-for": (MESSAGES, ASK | {"max_tokens": 0}, document(WARMED), 30),
     "gemini": (GENERATE, GEMINI_ASK, document({"usageMetadata": THOUGHT}), 42),
     "gemini-stream": (STREAM_GENERATE, GEMINI_ASK, events(EARLY, {"usageMetadata": THOUGHT}), 42),
     "turned-down": (CHAT, ASK, 400, 0),
@@ -124,6 +137,33 @@ def test_a_call_is_settled_at_its_usage(stage, url, body, answer, spent):
     agent = stage.agent()
     agent.post(url, json=body)
     assert left(agent) == 1000 - spent
+
+
+@pytest.mark.parametrize("last", ["response.completed", "response.incomplete"])
+def test_a_client_that_hangs_up_at_the_last_event_is_charged_what_it_used(stage, last):
+    def pieces():
+        yield b"event: response.created\ndata: {}\n\n"
+        yield f"event: {last}\ndata: {json.dumps({'response': RESPONSE})}\n\n".encode()
+        stage.released.wait(30)
+
+    stage.configure(LLM, budget())
+    stage.on("/", lambda exchange: exchange.stream(pieces(), {"Content-Type": "text/event-stream"}))
+    agent, question = stage.agent(), {"model": "m", "input": "hi", "max_output_tokens": 200}
+    with agent.stream(
+        "POST", CHAT.replace("chat/completions", "responses"), json=question
+    ) as answer:
+        assert any("usage" in line for line in answer.iter_lines())
+    eventually(lambda: left(agent) == 1000 - 42)
+
+
+@pytest.mark.parametrize("url, expected", [(MESSAGES, 200), (CHAT, "BUDGET_EXCEEDED")])
+def test_a_limit_of_zero_reserves_no_output_only_at_anthropic(stage, url, expected):
+    """An answer with no usage stays charged in full, which shows what was reserved."""
+    stage.configure(LLM, budget())
+    stage.on("/", 200)
+    agent = stage.agent()
+    codes = [code(agent.post(url, json=ASK | {"max_tokens": 0})) for _ in range(2)]
+    assert codes == [200, expected]
 
 
 def test_an_unknown_outcome_stays_charged_even_after_a_restart(stage):

@@ -1,9 +1,9 @@
 """Calls that ask for a person, and the notices that reach that person's desktop."""
 
 import pytest
+from governed import code, draft, table
 from harness import eventually
 from origin import EVERYTHING, READS, rule
-from governed import code, draft, table
 
 pytest_plugins = ["governed"]
 

@@ -4,10 +4,10 @@ import json
 from base64 import b64encode
 
 import pytest
+from governed import reply, table
 from harness import program
 from ledgers import ITEM, OWN_KEY, shared_books
 from origin import DENIED_HOST, URL
-from governed import reply, table
 
 PLACES = [
     *("bearer", "header", "cookie", "basic", "query", "refused query", "json", "nested json"),

@@ -5,9 +5,9 @@ import time
 
 import httpx
 import pytest
+from governed import CHAT, code, table
 from harness import eventually
 from origin import EVERYTHING, HOST, event_stream
-from governed import CHAT, code, table
 
 pytest_plugins = ["governed"]
 

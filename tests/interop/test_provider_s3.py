@@ -83,3 +83,13 @@ def test_a_chunked_upload_is_stamped_and_undone(operator, bucket):
     assert operator.verdicts() == [EXACT]
     operator.undo()
     assert bucket.state() == before
+
+
+def test_undo_restores_an_objects_expiry(operator, bucket):
+    own, place = aws_client("s3", bucket.host, None, *LOGIN), {"Bucket": bucket.name, "Key": "page"}
+    own.put_object(**place, Body=b"old", Expires="2099-01-01T00:00:00Z")
+    expiry = own.head_object(**place)["Expires"]
+    operator.admit(bucket).put("page", "new")
+    assert operator.verdicts() == [EXACT] and "Expires" not in own.head_object(**place)
+    operator.undo()
+    assert own.head_object(**place)["Expires"] == expiry

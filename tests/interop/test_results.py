@@ -185,6 +185,18 @@ def test_a_compressed_tool_result_is_governed(rig, route):
 
 
 @pytest.mark.parametrize(
+    "treatments", ["trust refuse", "refuse trust", "redact refuse", "redact trust"]
+)
+def test_of_several_treatments_the_strictest_applies(site, treatments):
+    site.start("".join(rule(name, f'results = "{name}"', host=OWN) for name in treatments.split()))
+    answer = fetch(site, "any", PAGE)
+    if "refuse" in treatments:
+        assert code(answer) == "RESULT_WITHHELD" and INJECTION not in answer.text
+    else:
+        assert answer.text == REDACTED
+
+
+@pytest.mark.parametrize(
     "settings, action, complaint",
     [
         ('results = "redacted"', "allow", "redact"),

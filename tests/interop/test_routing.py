@@ -3,9 +3,9 @@
 import json
 
 import pytest
+from governed import CHAT, CHEAP, DEAD, DEAR, OPENAI, code, hang_up, reply, table
 from harness import eventually
 from origin import rule
-from governed import CHAT, CHEAP, DEAD, DEAR, OPENAI, code, hang_up, reply, table
 
 pytest_plugins = ["governed"]
 

@@ -200,6 +200,17 @@ def test_observing_lets_no_secret_through(site):
     assert (call["decision"], call["code"]) == ("refused", "SECRET_DETECTED")
 
 
+@pytest.mark.parametrize("rules", ["", ANYWHERE], ids=["unmatched", "allowed"])
+def test_observing_stops_a_secret_in_every_place_and_no_data_class(site, rules):
+    credential = f'[credential.own]\nhost = "{OWN}"\nbearer_env = "OWN_KEY"\n'
+    site.start(rules + credential + CLASSES, "--observe", OWN_KEY=SECRET)
+    for place in PLACES.keys() - {"task"}:
+        for secret in (SECRET, TOKEN):
+            assert code(send(site, place, secret)) == "SECRET_DETECTED", place
+            assert not any(secret.encode() in request.body for request in site.origin.requests)
+        assert code(send(site, place, CARD)) is None, place
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -5,10 +5,10 @@ import subprocess
 import time
 
 import pytest
+from governed import code, reply, table
 from harness import BINARY, eventually
 from origin import EVERYTHING, URL, rule
 from providers.accounts import Stripe
-from governed import code, reply, table
 
 pytest_plugins = ["stage", "providers.operator"]
 

@@ -47,7 +47,10 @@ class GitHub(Fake):
     @route("POST", f"{REPO}/issues", args="title body labels")
     def open_issue(self, request):
         require(request.args, "title")
-        labels = [{"name": name} for name in request.args.get("labels", [])]
+        labels = [
+            label if isinstance(label, dict) else {"name": label}
+            for label in request.args.get("labels", [])
+        ]
         return self.create(request, "issue", request.args | {"labels": labels})
 
     @route("POST", f"{REPO}/pulls", args="title body head base draft")
@@ -73,6 +76,11 @@ class GitHub(Fake):
     @route("PATCH", rf"{REPO}/(issue|pull)s/(\d+)", args="title body state state_reason")
     def update(self, request, kind, number):
         return self.edit(request, kind, number)
+
+    @route("PUT", rf"{REPO}/pulls/(\d+)/merge-async")
+    def queue_merge(self, request, number):
+        self.find("pull", number)
+        return Answer({"status": "pending"}, 202)
 
     @route("PATCH", rf"{REPO}/issues/comments/(\d+)", args="body")
     def update_comment(self, request, id):

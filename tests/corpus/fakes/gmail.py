@@ -41,7 +41,7 @@ class Gmail(Google):
         return message if kind == "message" else {"id": thing["id"], "message": message}
 
     def has_succeeded(self, thing):
-        return thing["labelIds"] in (["SENT"], ["DRAFT"])
+        return thing["labelIds"] in (["SENT"], ["DRAFT"]) and not thing.get("is_inserted")
 
     def keep_sent(self, request, message):
         sent = self.compose(message, "SENT")
@@ -51,6 +51,13 @@ class Gmail(Google):
     @route("POST", f"{ME}/messages/send", args="raw threadId")
     def send(self, request):
         return self.keep_sent(request, request.args)
+
+    @route("POST", f"{ME}/messages", args="raw threadId")
+    def insert(self, request):
+        """Mail from the user's own address is labelled as sent, though it goes nowhere."""
+        shown = self.keep_sent(request, request.args)
+        self.find("message", shown["id"])["is_inserted"] = True
+        return shown
 
     @route("POST", f"{ME}/drafts", args="message")
     def create_draft(self, request):

@@ -55,9 +55,12 @@ class Slack(Fake):
         self.add(request, "message", ts, message)
         return {"ok": True, "channel": CHANNEL, "ts": ts, "message": message}
 
-    @route("POST", "/api/chat.update", args="channel ts text")
+    @route("POST", "/api/chat.update", args="channel ts text blocks")
     def update(self, request):
         message = self.find("message", request.args["ts"])
+        message.pop("blocks", None)  # an update that gives only text removes them
+        if "blocks" in request.args:
+            message["blocks"] = request.args["blocks"]
         message.update(text=formatted(request.args["text"]), edited={"ts": f"{self.now():.6f}"})
         return {"ok": True, "channel": CHANNEL, "ts": message["ts"], "text": message["text"]}
 

@@ -120,6 +120,15 @@ class Stripe(Fake):
         require(request.args, "payment_method")
         return apply(self.open_intent(id), request.args | {"status": "succeeded"})
 
+    @route("POST", r"/v1/payment_intents/(\w+)/capture", args="amount_to_capture final_capture")
+    def capture_intent(self, request, id):
+        intent = self.open_intent(id)
+        amount = int(request.args.get("amount_to_capture", intent["amount"]))
+        intent["amount_received"] = intent.get("amount_received", 0) + amount
+        if request.args.get("final_capture", "true").lower() == "true":
+            intent["status"] = "succeeded"
+        return intent
+
     def open_intent(self, id):
         intent = self.find("payment_intent", id)
         if not intent["status"].startswith("requires_"):

@@ -70,8 +70,10 @@ class Provider(HttpOrigin):
             return response.headers.get("Veda-Code", response.status)
 
 
-def assert_verifies(veda, when):
+def assert_verifies(veda, when, may_be_empty=False):
     done = veda("ledger", "verify", "--json", status=None)
+    if may_be_empty and "there is no ledger" in done.stderr:
+        return {}
     report = json.loads(done.stdout or "{}")
     findings = [(s["reason"], s["line"]) for s in report.get("streams", []) if "reason" in s]
     assert done.returncode == 0, f"verify fails {when}: {findings or report} {done.stderr}"
@@ -149,7 +151,7 @@ class Scene:
         veda = self.veda
         # The agent's write needs keys, so a home that has none yet has nothing to verify.
         if is_sent or {"signing.key", "hmac.key"} <= set(image.get("home", {}).get("keys", {})):
-            assert_verifies(veda, "before recovery")
+            assert_verifies(veda, "before recovery", may_be_empty=not is_sent)
         if is_sent:
             calls = [call for call in veda.log() if call["effect"] != "read"]
             intents = [call["call"] for call in calls if call["decision"] == "allowed"]
