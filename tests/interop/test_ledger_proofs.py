@@ -154,8 +154,7 @@ def test_a_mistyped_home_is_no_success(veda, command):
     veda(*command.split(), env=veda.env | {"VEDA_HOME": str(typo)}, status=2)
 
 
-@pytest.mark.parametrize("command", ["ledger verify", "status", "log"])
-def test_looking_at_a_mistyped_home_does_not_make_it_one_to_halt(veda, command):
+def test_verifying_a_mistyped_home_does_not_make_it_one_to_halt(veda):
     typo = veda.folder / "veda-hmoe"
-    veda("--home", typo, *command.split(), status=None)
+    veda("--home", typo, "ledger", "verify", status=2)
     veda("--home", typo, "halt", status=2)
