@@ -187,7 +187,7 @@ impl From<Denial> for Refusal {
 impl From<serde_json::Error> for Refusal {
     fn from(error: serde_json::Error) -> Self {
         let code = match error.is_data() {
-            true if veda_handoff::json::is_too_large(&error) => Code::BodyTooLarge,
+            _ if veda_handoff::json::is_too_large(&error) => Code::BodyTooLarge,
             true => Code::RequestAmbiguous,
             false => Code::RequestInvalid,
         };

@@ -99,12 +99,15 @@ fn has_text(digits: &[u8]) -> bool {
 /// Whether the start of `sample` decodes to printable ASCII, as an image or a digest does not.
 fn is_text(sample: &[u8], skipped: usize) -> bool {
     let (mut digits, mut decoded) = ([0; SAMPLE], [0; SAMPLE]);
-    let found = sample.iter().filter_map(standard_digit).skip(skipped);
-    let count = digits.iter_mut().zip(found).map(|(slot, digit)| *slot = digit).count();
-    count == SAMPLE
-        && LENIENT.decode_slice(digits, &mut decoded).is_ok_and(|length| {
-            decoded.iter().take(length).all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
-        })
+    let mut found = sample.iter().filter_map(standard_digit).skip(skipped);
+    // A group that starts with any other digit has a first byte past ASCII.
+    let may_be_ascii =
+        |index: usize, digit: &u8| !index.is_multiple_of(4) || matches!(digit, b'A'..=b'Z' | b'a'..=b'f');
+    digits.iter_mut().enumerate().all(|(index, slot)| {
+        found.next().filter(|digit| may_be_ascii(index, digit)).map(|digit| *slot = digit).is_some()
+    }) && LENIENT.decode_slice(digits, &mut decoded).is_ok_and(|length| {
+        decoded.iter().take(length).all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
+    })
 }
 
 fn decode(digits: &[u8]) -> Option<Vec<u8>> {

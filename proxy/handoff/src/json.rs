@@ -16,7 +16,8 @@ pub fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
 }
 
 pub fn is_too_large(error: &serde_json::Error) -> bool {
-    error.to_string().starts_with(TOO_LARGE)
+    let message = error.to_string();
+    message.starts_with(TOO_LARGE) || message.starts_with("recursion limit exceeded")
 }
 
 /// A tree takes many times the memory of its text, so its size is bounded too.

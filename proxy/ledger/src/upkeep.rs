@@ -64,6 +64,14 @@ impl Upkeep<'_> {
         Ok(heads)
     }
 
+    /// Gives a tree head to all of a copy of an open stream, for one whose home is gone. Says whether it did.
+    pub fn attest(&self, stream: &str) -> io::Result<bool> {
+        let walked = self.walk(stream, &|_| {})?;
+        let is_sound = matches!(walked.state, StreamState::Open { .. } | StreamState::Closed)
+            && walked.hmac_key.is_some();
+        is_sound.then(|| self.keep_head(stream, &walked)).transpose().map(|head| head.is_some())
+    }
+
     /// Gives a tree head to a closed stream of format 1, which had none.
     pub fn adopt(&self, stream: &str) -> io::Result<Option<Note>> {
         let is_headless = self.layout.note(Kind::Head, stream)?.is_none();

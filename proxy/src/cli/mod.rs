@@ -169,8 +169,14 @@ impl Places {
     fn home(&self) -> Result<Home> {
         let home = self.locked_home()?;
         if home.database.is_some() {
+            // The first key that a database sees is its key for good, so it must not be one that a home made up.
+            let environment = Environment::read()?;
+            anyhow::ensure!(
+                environment.hmac_key.is_some(),
+                usage!("VEDA_DATABASE_URL needs VEDA_HMAC_KEY, the same in every process")
+            );
             crate::store::Store::open(&home)?
-                .unlock_with(&crate::keys::Keys::open(&home, &Environment::read()?)?.digests)?;
+                .unlock_with(&crate::keys::Keys::open(&home, &environment)?.digests)?;
         }
         Ok(home)
     }

@@ -126,8 +126,16 @@ fn is_older(time: Option<SystemTime>, age: Duration) -> bool {
 }
 
 fn with_upkeep<T>(gateway: &Gateway, work: impl FnOnce(&Upkeep<'_>) -> Result<T>) -> Result<T> {
+    with_upkeep_of(gateway, &gateway.home.ledger(), work)
+}
+
+pub(crate) fn with_upkeep_of<T>(
+    gateway: &Gateway,
+    layout: &veda_ledger::Layout,
+    work: impl FnOnce(&Upkeep<'_>) -> Result<T>,
+) -> Result<T> {
     work(&Upkeep {
-        layout: &gateway.home.ledger(),
+        layout,
         sealer: &gateway.keys.sealer.load_full(),
         keyring: &crate::keys::Keys::keyring(&gateway.home, &gateway.environment)?,
         witnessed: &|stream| gateway.store.head(stream).map_err(io::Error::other),

@@ -71,7 +71,9 @@ pub(crate) fn args(headers: &HeaderMap, body: &[u8]) -> Result<Args, Refusal> {
     }
     let json = could_be_json(body).then(|| veda_handoff::json::parse(body));
     match (media_type(headers).as_str(), json) {
-        (_, Some(Err(error))) if error.is_data() => Err(error.into()),
+        (_, Some(Err(error))) if error.is_data() || veda_handoff::json::is_too_large(&error) => {
+            Err(error.into())
+        }
         (FORM, Some(_)) if body.contains(&b'&') => Err(Code::RequestAmbiguous
             .because("the body is declared as a form but reads as JSON too; set Content-Type")),
         (kind, Some(Ok(value))) if !kind.starts_with("multipart/") => Ok(Args::Json(value)),

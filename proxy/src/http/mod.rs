@@ -12,6 +12,7 @@ mod own_server;
 pub(crate) mod problem;
 mod proxy;
 pub(crate) mod redirected;
+mod room;
 mod routing;
 pub(crate) mod server;
 mod tunnel;
@@ -23,6 +24,7 @@ use http::HeaderName;
 pub(crate) use self::delivery::Delivery;
 pub(crate) use self::download::{Download, Feed};
 pub(crate) use self::proxy::Proxy;
+pub(crate) use self::room::Room;
 pub(crate) use self::upload::{MAX_INSPECTED_BYTES, Upload};
 
 pub(crate) type Request = http::Request<hyper::body::Incoming>;

@@ -9,7 +9,9 @@ use http::{HeaderMap, header};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::Semaphore;
+
+use super::Room;
 
 use crate::pipeline::{Completion, Meter, StreamScreen};
 use crate::refusal::{Code, Refusal};
@@ -22,7 +24,7 @@ pub(crate) struct Upload {
     rest: Option<Incoming>,
     /// The client sends nothing until it is asked to.
     awaits_continue: bool,
-    room: Option<SemaphorePermit<'static>>,
+    room: Room,
     screen: Option<Box<StreamScreen>>,
 }
 
@@ -33,13 +35,13 @@ impl Upload {
             held: Bytes::new(),
             awaits_continue: rest.is_some() && headers.contains_key(header::EXPECT),
             rest,
-            room: None,
+            room: Room::default(),
             screen: None,
         }
     }
 
     pub(crate) fn whole(held: Bytes) -> Self {
-        Self { held, rest: None, awaits_continue: false, room: None, screen: None }
+        Self { held, rest: None, awaits_continue: false, room: Room::default(), screen: None }
     }
 
     pub(super) fn awaits_continue(&self) -> bool {
@@ -134,13 +136,7 @@ impl Upload {
             if held.len() + piece.len() > MAX_INSPECTED_BYTES {
                 return Err(too_large());
             }
-            let room = ROOM.try_acquire_many(piece.len().try_into().unwrap_or(u32::MAX));
-            let room = room
-                .map_err(|_| Code::Overloaded.because("too many large bodies are being inspected at once"))?;
-            match &mut self.room {
-                Some(taken) => taken.merge(room),
-                none => *none = Some(room),
-            }
+            self.room.grow_to(held.len() + piece.len())?;
             goes_on = wants_more(&piece);
             held.extend_from_slice(&piece);
         }
@@ -171,8 +167,10 @@ impl Drop for Upload {
     fn drop(&mut self) {
         if let (Some(mut rest), false, Ok(runtime)) =
             (self.rest.take(), self.awaits_continue, tokio::runtime::Handle::try_current())
+            && let Ok(turn) = DRAINS.try_acquire()
         {
             runtime.spawn(tokio::time::timeout(Duration::from_secs(5), async move {
+                let _turn = turn;
                 while let Some(Ok(_)) = rest.frame().await {}
             }));
         }
@@ -235,6 +233,6 @@ fn broken(error: &hyper::Error) -> Refusal {
 pub(crate) const MAX_INSPECTED_BYTES: usize = 32 << 20;
 /// Leaves room for the pieces that are read before a body turns out to be larger.
 pub(super) const MAX_HELD_BYTES: u64 = 28 << 20;
-/// Bytes of held bodies, across the process.
-static ROOM: Semaphore = Semaphore::const_new(256 << 20);
+/// Each keeps a connection's buffer full. Past this, the connection closes after its refusal.
+static DRAINS: Semaphore = Semaphore::const_new(128);
 const SILENCE: Duration = Duration::from_secs(60);

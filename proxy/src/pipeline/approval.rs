@@ -15,6 +15,7 @@ use crate::store::Standing;
 pub(super) async fn seek(case: &mut Case, refusal: Refusal) -> Result<(), Refusal> {
     let is_held = refusal.code == Code::ApprovalPending;
     case.intake.decode_for_the_record();
+    case.intake.make_room()?;
     let Some(key) = key(case) else { return Err(refusal) };
     case.approval_key = Some(key.clone());
     // Most refusals are never answered, and do not wait for the store.

@@ -14,7 +14,7 @@ use veda_verifiers::Recognised;
 use super::Caller;
 use crate::effects::api::ToolLine;
 use crate::effects::paths::NamedFile;
-use crate::http::{MAX_INSPECTED_BYTES, decode};
+use crate::http::{MAX_INSPECTED_BYTES, Room, decode};
 use crate::records::operation;
 use crate::refusal::{Code, Refusal};
 
@@ -48,6 +48,7 @@ pub(crate) struct Intake {
     pub(crate) description: Option<String>,
     /// What the front end found wrong. The call is then only recorded.
     pub(crate) objection: Option<Refusal>,
+    pub(crate) room: Room,
 }
 
 impl Intake {
@@ -83,6 +84,7 @@ impl Intake {
             pinned_as: None,
             description: None,
             objection: None,
+            room: Room::default(),
         }
     }
 
@@ -106,6 +108,12 @@ impl Intake {
         {
             self.call.args = decode::args(&http.headers, &body).unwrap_or_default();
         }
+    }
+
+    /// Parsed arguments can be a thousand times the bytes that brought them, so they count as held too.
+    pub(super) fn make_room(&mut self) -> Result<(), Refusal> {
+        let made = self.call.args.json().map_or(Ok(()), |args| self.room.grow_to_hold(args));
+        made.inspect_err(|_| self.call.args = Args::Unreadable("there was no room for them"))
     }
 
     /// Takes an envelope in base64url, with or without padding.

@@ -106,6 +106,7 @@ impl<T: Tool> tower::Service<(Intake, T)> for Pipeline {
 
 async fn process<T: Tool>(mut case: Box<Case>, tool: T) -> Reply<T::Answer> {
     let judged = async {
+        case.intake.make_room()?;
         let validated = validate::validate(&mut case).await?;
         loop {
             match decide::decide(&mut case, &validated).await {
@@ -257,6 +258,6 @@ impl Case {
         // So that a draft's conditions can be tried on it.
         self.intake.decode_for_the_record();
         self.overlooked.get_or_insert(refusal);
-        Ok(())
+        self.intake.make_room()
     }
 }

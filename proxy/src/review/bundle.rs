@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use serde_json::json;
 use uuid::Uuid;
 use veda_ledger::bundle::{Bundle, Excerpt};
 
 use super::{Filter, Review, Subject};
+use crate::custody;
 use crate::gateway::Gateway;
 use crate::records::Detail;
 
@@ -61,7 +62,18 @@ impl Review {
                 match Excerpt::take(&self.layout, stream, offsets, &keys)? {
                     Some(excerpt) => break excerpt,
                     None if started.elapsed() > PATIENCE => {
-                        bail!("no tree head covers these records in {stream}; see `veda ledger verify`")
+                        // A pod may die with its home before it signs for its last records.
+                        let is_attested = gateway.shipper.is_some()
+                            && custody::with_upkeep_of(gateway, &self.layout, |upkeep| {
+                                Ok(upkeep.attest(stream)?)
+                            })?;
+                        let excerpt = is_attested
+                            .then(|| Excerpt::take(&self.layout, stream, offsets, &keys))
+                            .transpose()?
+                            .flatten();
+                        break excerpt.with_context(|| {
+                            format!("no tree head covers these records in {stream}; see `veda ledger verify`")
+                        })?;
                     }
                     None => std::thread::sleep(Duration::from_millis(200)),
                 }

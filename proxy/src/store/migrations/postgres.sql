@@ -1,3 +1,9 @@
+-- A B-tree takes no key over about 2,700 bytes, and a resource is named by a URL.
+ALTER TABLE locks DROP CONSTRAINT locks_pkey;
+ALTER TABLE locks REPLICA IDENTITY FULL;
+DROP INDEX jobs_by_resource;
+CREATE INDEX jobs_by_resource ON jobs USING hash (resource);
+
 CREATE TABLE audit_ledger (
   stream TEXT NOT NULL,
   sequence BIGINT NOT NULL,
