@@ -42,15 +42,7 @@ impl Resume {
 /// Returns once every process has had time to see it.
 fn switch(places: &Places, is_halt: bool, agent: Option<&str>, done: &str) -> Result<ExitCode> {
     let by = operator_name();
-    // A mistyped home must not pass for a halt. In a fleet, the database is what counts.
-    if let Some(home) = super::given(&places.home).filter(|home| !home.exists())
-        && crate::environment::variable("VEDA_DATABASE_URL")?.is_none()
-    {
-        return Err(crate::environment::usage!(
-            "there is no home at {}, so nothing runs there",
-            home.display()
-        ));
-    }
+    places.require_home()?;
     if !halt::switch(&Store::open(&places.locked_home()?)?, is_halt, agent, &by)? {
         say!("nothing was halted")?;
         return Ok(ExitCode::SUCCESS);

@@ -181,6 +181,13 @@ impl Places {
         Ok(home)
     }
 
+    /// For what would seem to succeed on a mistyped home. In a fleet, the database is what counts.
+    fn require_home(&self) -> Result<()> {
+        let is_in_fleet = crate::environment::variable("VEDA_DATABASE_URL")?.is_some();
+        let missing = given(&self.home).filter(|home| !is_in_fleet && !home.exists());
+        missing.map_or(Ok(()), |home| Err(usage!("there is no home at {}", home.display())))
+    }
+
     /// For what needs no key.
     fn locked_home(&self) -> Result<Home> {
         let mut home = Home::open(&given(&self.home).map_or_else(Home::default_path, Ok)?)?;

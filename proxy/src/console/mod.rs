@@ -138,8 +138,12 @@ impl Handler for Console {
             .get(header::ORIGIN)
             .filter(|origin| cors_origin.is_some_and(|own| *origin == own))
             .cloned();
+        let is_post = request.method() == Method::POST;
         let mut response = Box::pin(self.route(request, peer)).await.unwrap_or_else(Fault::respond);
+        // Its body may be unread, and the connection then ends whether or not the client is told.
+        let closes = is_post && !response.status().is_success();
         let headers = response.headers_mut();
+        headers.extend(closes.then_some((header::CONNECTION, HeaderValue::from_static("close"))));
         for (name, value) in GUARDS.into_iter().chain(shared_with.iter().flat_map(|_| SHARING)) {
             headers.entry(HeaderName::from_static(name)).or_insert(HeaderValue::from_static(value));
         }

@@ -34,6 +34,8 @@ pub(crate) struct ContractFile {
     contract: Contract,
     /// Relative paths in it are relative to this.
     folder: PathBuf,
+    /// As it was named, with links not followed.
+    named: PathBuf,
     path: PathBuf,
     digest: Digest,
 }
@@ -79,6 +81,7 @@ impl ContractFile {
         }
         Ok(Self {
             contract,
+            named: std::path::absolute(path)?,
             path: path.canonicalize()?,
             digest: Digest::of(text.as_bytes()),
             folder: std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default(),
@@ -88,6 +91,14 @@ impl ContractFile {
     /// Whether this text is the run's own work, in place of what the run was held to.
     fn was_written_by(&self, gateway: &Gateway, run: &Subject) -> Result<bool> {
         let jobs = gateway.store.jobs(run)?;
+        let links = self.named.ancestors().filter(|step| step.is_symlink());
+        let mut links =
+            links.filter_map(|link| Some(link.parent()?.canonicalize().ok()?.join(link.file_name()?)));
+        if links
+            .any(|link| file::contents_around(gateway, &jobs, &link).any(|(before, after)| before != after))
+        {
+            return Ok(true);
+        }
         let spans: Vec<_> = file::contents_around(gateway, &jobs, &self.path).collect();
         Ok(spans.first().is_some_and(|(before, _)| *before != Some(self.digest))
             && spans.iter().any(|(_, after)| *after == Some(self.digest)))

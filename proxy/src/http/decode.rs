@@ -56,6 +56,10 @@ fn decoder<'a>(encoding: &str, body: &'a [u8]) -> std::io::Result<Box<dyn Read +
         "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(body)),
         "deflate" => Box::new(flate2::read::ZlibDecoder::new(body)),
         "br" => Box::new(brotli_decompressor::Decompressor::new(body, 1 << 16)),
+        "aws-chunked" => Box::new(std::io::Cursor::new(
+            veda_verifiers::codec::unchunk(body)
+                .ok_or_else(|| std::io::Error::other("a chunk is malformed"))?,
+        )),
         "zstd" => Box::new(zstd::Decoder::new(body)?),
         _ => return Err(std::io::Error::other("use gzip, deflate, br or zstd")),
     })

@@ -118,14 +118,12 @@ fn key(case: &Case) -> Option<String> {
 /// Headers that a client renews when it sends the same call again. Any other may change what the call does.
 fn may_differ(header: &str) -> bool {
     const WORDS: &[&str] = &[
-        "accept",
         "attempt",
         "authorization",
         "b3",
         "baggage",
         "cookie",
         "correlation",
-        "date",
         "dpop",
         "idempotency",
         "invocation",
@@ -144,7 +142,10 @@ fn may_differ(header: &str) -> bool {
         "tracestate",
         "veda",
     ];
-    header == "user-agent" || header.split('-').any(|word| WORDS.contains(&word))
+    matches!(
+        header,
+        "user-agent" | "accept" | "accept-encoding" | "accept-language" | "date" | "x-amz-date" | "x-ms-date"
+    ) || header.split('-').any(|word| WORDS.contains(&word))
 }
 
 /// Whether decoding lost nothing: it rounds long numbers, and replaces bytes that are not UTF-8.

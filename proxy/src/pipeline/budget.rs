@@ -4,6 +4,7 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use tokio::sync::oneshot;
 use uuid::Uuid;
 use veda_policies::model::UsageReader;
 
@@ -11,7 +12,7 @@ use super::Case;
 use crate::gateway::Gateway;
 use crate::lock;
 use crate::refusal::{Code, Refusal};
-use crate::store::{Charge, Store};
+use crate::store::{self, Charge, Charged, Store};
 use crate::upstream::Filter;
 
 /// A call that cannot be priced is held. If a person lets it go, it is charged nothing.
@@ -30,7 +31,7 @@ pub(super) fn price(case: &Case) -> Result<Vec<Charge>, Refusal> {
             Ok(None) | Err(_) => continue,
         };
         charges.push(Charge {
-            id: Uuid::new_v4(),
+            id: Uuid::nil(),
             budget: Arc::clone(&budget.name),
             counter: format!("\nbudget\n{}", budget.per.key(&budget.name, call)),
             quote,
@@ -43,9 +44,10 @@ pub(super) fn price(case: &Case) -> Result<Vec<Charge>, Refusal> {
 }
 
 pub(super) async fn reserve(case: &mut Case, charges: Vec<Charge>) -> Result<(), Refusal> {
-    // An agent's next call must find its last one settled.
-    case.gateway.settlements.flush(&case.gateway.store).await;
-    match case.gateway.store.run(move |store| store.charge(charges)).await? {
+    let (sender, charged) = oneshot::channel();
+    lock(&case.gateway.settlements.waiting).push((charges, sender));
+    Settlements::carry_soon(&case.gateway);
+    match charged.await.map_err(store::Error::new)?? {
         Ok(made) => (case.charges, case.gates.budget_cleared) = (made, true),
         Err((charge, left)) => {
             let [cost, left] = [charge.quote.least, left].map(|parts| parts as f64 / charge.scale as f64);
@@ -62,22 +64,40 @@ pub(super) async fn reserve(case: &mut Case, charges: Vec<Charge>) -> Result<(),
 pub(super) async fn release(case: &mut Case) {
     let (gateway, charges) = (&case.gateway, std::mem::take(&mut case.charges));
     lock(&gateway.settlements.due).extend(charges.into_iter().map(|charge| (charge, 0)));
-    gateway.settlements.flush(&gateway.store).await;
+    let _ = Settlements::carry_soon(gateway).await;
 }
 
+/// What is on its way to the store. One transaction takes all that is waiting, so its sync is shared,
+/// and settles before it charges, so an agent's next call finds its last one settled.
 #[derive(Default)]
 pub(crate) struct Settlements {
+    waiting: Mutex<Vec<(Vec<Charge>, Answer)>>,
     due: Mutex<Vec<(Charge, i64)>>,
     turn: tokio::sync::Mutex<()>,
 }
 
+type Answer = oneshot::Sender<Result<Charged, store::Error>>;
+
 impl Settlements {
-    /// What the store cannot take stays charged as it was.
-    async fn flush(&self, store: &Store) {
+    /// On a task of its own, so that a client which hangs up cannot strand the others.
+    fn carry_soon(gateway: &Arc<Gateway>) -> tokio::task::JoinHandle<()> {
+        let own = Arc::clone(gateway);
+        gateway.tasks.spawn(async move { own.settlements.carry(&own.store).await })
+    }
+
+    /// What the store cannot settle stays charged as it was.
+    async fn carry(&self, store: &Store) {
         let _turn = self.turn.lock().await;
+        let (calls, answers): (Vec<_>, Vec<_>) = lock(&self.waiting).drain(..).unzip();
         let due = std::mem::take(&mut *lock(&self.due));
-        if !due.is_empty() {
-            let _ = store.run(move |store| store.settle(&due)).await;
+        if due.is_empty() && calls.is_empty() {
+            return;
+        }
+        match store.run(move |store| store.charge(&due, calls)).await {
+            Ok(each) => {
+                answers.into_iter().zip(each).for_each(|(answer, charged)| _ = answer.send(Ok(charged)))
+            }
+            Err(error) => answers.into_iter().for_each(|answer| _ = answer.send(Err(error.clone()))),
         }
     }
 }
@@ -116,8 +136,7 @@ impl Filter for Usage {
                 .drain(..)
                 .filter_map(|charge| charge.quote.price.map(|price| (charge, price.of(tokens))));
             lock(&self.gateway.settlements.due).extend(spent);
-            let gateway = Arc::clone(&self.gateway);
-            self.gateway.tasks.spawn(async move { gateway.settlements.flush(&gateway.store).await });
+            Settlements::carry_soon(&self.gateway);
         }
         piece
     }

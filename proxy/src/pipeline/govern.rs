@@ -71,6 +71,9 @@ impl Governor {
             return Err(Code::ResultWithheld.because(detail).by_rule(Arc::clone(rule)).after_sending());
         }
         let redacts = sign.is_some() && self.results.is_treated(Treatment::Redact);
+        if !redacts && self.results.max_bytes.is_none() {
+            return Ok(None);
+        }
         let edited =
             if is_json { self.results.edit_json(text, redacts) } else { self.results.edit(text, redacts) };
         Ok(Some(edited).filter(|edited| edited != text).map(Cow::into_owned))

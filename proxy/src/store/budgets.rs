@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 use veda_policies::Quote;
 
-use super::rates::{count_lease, counted_since};
+use super::rates::{count_lease, counted_since, give_back};
 use super::{Access, Result, Store, now};
 
 #[derive(Clone)]
 pub(crate) struct Charge {
+    /// Of its lease, once it is made.
     pub(crate) id: Uuid,
     pub(crate) budget: std::sync::Arc<str>,
     pub(crate) counter: String,
@@ -20,28 +21,31 @@ pub(crate) struct Charge {
     pub(crate) every: i64,
 }
 
-/// A charge that does not fit, and what is left of its budget.
-type Shortfall = (Charge, i64);
+/// One call's charges as they were made; or the one that does not fit, and what is left of its budget.
+pub(crate) type Charged = std::result::Result<Vec<Charge>, (Charge, i64)>;
 
 impl Store {
-    /// Makes all the charges or none, and gives them back as they were made.
-    pub(crate) fn charge(
-        &self,
-        mut charges: Vec<Charge>,
-    ) -> Result<std::result::Result<Vec<Charge>, Shortfall>> {
-        self.transact(Access::Durable("budgets"), |sql| {
-            let now = now();
-            for charge in &mut charges {
-                let left = charge.max - counted_since(sql, &charge.counter, now - charge.every)?;
-                if charge.quote.least > left {
-                    return Ok(Err((charge.clone(), left.max(0))));
+    /// Changes each of `spent` to what was really spent. Then, for each of `calls` in turn, makes all its charges or none.
+    pub(crate) fn charge(&self, spent: &[(Charge, i64)], calls: Vec<Vec<Charge>>) -> Result<Vec<Charged>> {
+        self.transact(Access::Durable(BUDGETS), |sql| {
+            for (charge, spent) in spent {
+                give_back(sql, &charge.counter, charge.id, charge.quote.amount - spent)?;
+            }
+            let (now, mut accounts) = (now(), BTreeMap::new());
+            for Charge { counter, every, .. } in calls.iter().flatten() {
+                if !accounts.contains_key(counter) {
+                    let before = counted_since(sql, counter, now - every)?;
+                    accounts.insert(
+                        counter.clone(),
+                        Account { lease: Uuid::new_v4(), before, added: None, every: *every },
+                    );
                 }
-                charge.quote.amount = charge.quote.amount.min(left);
             }
-            for Charge { id, counter, quote, every, .. } in &charges {
-                count_lease(sql, *id, counter, quote.amount, now, *every)?;
+            let charged = calls.into_iter().map(|charges| book(&mut accounts, charges)).collect();
+            for (counter, Account { lease, added, every, .. }) in accounts {
+                added.map(|added| count_lease(sql, lease, &counter, added, now, every)).transpose()?;
             }
-            Ok(Ok(charges))
+            Ok(charged)
         })
     }
 
@@ -62,13 +66,34 @@ impl Store {
         }
         Ok(scopes)
     }
-
-    /// Changes each charge to what was really spent.
-    pub(crate) fn settle(&self, spent: &[(Charge, i64)]) -> Result<()> {
-        self.transact(Access::Durable("budgets"), |sql| {
-            spent.iter().try_for_each(|(charge, spent)| {
-                super::rates::give_back(sql, &charge.counter, charge.id, charge.quote.amount - spent)
-            })
-        })
-    }
 }
+
+/// What one transaction charges to a counter, all as one lease.
+struct Account {
+    lease: Uuid,
+    before: i64,
+    added: Option<i64>,
+    every: i64,
+}
+
+fn book(accounts: &mut BTreeMap<String, Account>, mut charges: Vec<Charge>) -> Charged {
+    for charge in &mut charges {
+        let left = accounts
+            .get(&charge.counter)
+            .map_or(0, |account| charge.max - account.before - account.added.unwrap_or_default());
+        if charge.quote.least > left {
+            return Err((charge.clone(), left.max(0)));
+        }
+        charge.quote.amount = charge.quote.amount.min(left);
+    }
+    for charge in &mut charges {
+        if let Some(account) = accounts.get_mut(&charge.counter) {
+            *account.added.get_or_insert_default() += charge.quote.amount;
+            charge.id = account.lease;
+        }
+    }
+    Ok(charges)
+}
+
+/// The lock under which any budget changes.
+pub(super) const BUDGETS: &str = "budgets";

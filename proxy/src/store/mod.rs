@@ -29,7 +29,7 @@ use serde_json::Value;
 use veda_handoff::HmacKey;
 
 pub(crate) use self::approvals::{OPEN_FOR, Standing};
-pub(crate) use self::budgets::Charge;
+pub(crate) use self::budgets::{Charge, Charged};
 use self::cipher::Cipher;
 pub(crate) use self::fleet::Extent;
 pub(crate) use self::halts::{EVERY_AGENT, Halt};
@@ -200,7 +200,7 @@ pub(crate) fn now() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("the store cannot be used: {0}")]
 pub(crate) struct Error(String);
 

@@ -107,7 +107,7 @@ pub fn time(value: &Value) -> Option<i64> {
 }
 
 /// The content of an `aws-chunked` body.
-pub(crate) fn unchunk(mut body: &[u8]) -> Option<Vec<u8>> {
+pub fn unchunk(mut body: &[u8]) -> Option<Vec<u8>> {
     let mut content = Vec::with_capacity(body.len());
     loop {
         let (line, rest) = body.split_at(body.iter().position(|byte| *byte == b'\n')? + 1);

@@ -33,6 +33,7 @@ impl Verify {
         let public =
             self.public_key.iter().map(|given| read_public_key(given)).collect::<Result<Vec<_>>>()?;
         let is_pinned = !public.is_empty();
+        self.file.is_none().then(|| places.require_home()).transpose()?;
         let keyring = match is_pinned {
             true => Keyring { public, hmac: Vec::new() },
             false => Keys::keyring(&places.home()?, &Environment::read()?)?,

@@ -137,7 +137,11 @@ pub(crate) fn contents_at(
 ) -> Option<(Option<Digest>, Option<Digest>)> {
     let content = |digest| {
         let snapshot = vault.load(digest).ok().filter(|snapshot| snapshot.covers(path))?;
-        Some(if let Some(Node::File { sha256, .. }) = snapshot.get(path) { Some(*sha256) } else { None })
+        Some(match snapshot.get(path) {
+            Some(Node::File { sha256, .. }) => Some(*sha256),
+            Some(Node::Link { target }) => Some(Digest::of(target.0.as_os_str().as_encoded_bytes())),
+            _ => None,
+        })
     };
     plan.saved
         .iter()
