@@ -40,6 +40,17 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def stop(processes, seconds):
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        try:
+            process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
 class Veda:
     def __init__(self, folder):
         self.folder = folder
@@ -101,14 +112,7 @@ class Veda:
         return self.start("serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", *options)
 
     def stop_all(self):
-        for process in self.processes:
-            process.terminate()
-        for process in self.processes:
-            try:
-                process.wait(3)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        stop(self.processes, seconds=3)
 
 
 class Pki:

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import eventually, is_listening, program
+from harness import eventually, is_listening, program, stop
 
 IS_ROOT = os.geteuid() == 0
 # Gitea and Postgres do not run as root.
@@ -53,14 +53,7 @@ class Rack:
         return f"127.0.0.1:{port}"
 
     def stop_all(self):
-        for process in self.processes:
-            process.terminate()
-        for process in self.processes:
-            try:
-                process.wait(5)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        stop(self.processes, seconds=5)
         shutil.rmtree(self.root, ignore_errors=True)
 
     def _spawn(self, folder, words, variables):
