@@ -109,7 +109,7 @@ pub(super) fn run(gateway: &Gateway, review: &Review, subject: &Subject) -> Resu
         json!({ "verdict": dossier.verdict().as_str(), "checks": dossier.checks.iter().zip(dossier.rulings()).map(check).collect::<Vec<_>>() })
     });
     Ok(json!({
-        "report": Report::new(review, &gateway.store, subject.clone())?,
+        "report": Report::listing(MAX_LISTED, review, &gateway.store, subject.clone())?,
         "agent": run.as_ref().map(|run| &run.agent),
         "time": run.as_ref().map(|run| &run.time),
         "acts": review.acts(subject)?,
@@ -118,4 +118,5 @@ pub(super) fn run(gateway: &Gateway, review: &Review, subject: &Subject) -> Resu
 }
 
 const POINTS: i64 = 60;
+const MAX_LISTED: usize = 1000;
 const MAX_SCOPES: usize = 20;

@@ -31,7 +31,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use tower::ServiceExt;
+use futures_util::FutureExt;
+use tower::Service;
 use uuid::Uuid;
 use veda_handoff::{Governance, Phase, Presented};
 use veda_policies::Effect;
@@ -76,9 +77,9 @@ pub(crate) enum Answered<Answer> {
 pub(crate) struct Pipeline(pub(crate) Arc<Gateway>);
 
 impl Pipeline {
-    pub(crate) async fn submit<T: Tool>(self, intake: Intake, tool: T) -> Reply<T::Answer> {
-        let Ok(reply) = self.oneshot((intake, tool)).await;
-        reply
+    /// Not an `async fn`, whose future would carry the whole call about with it.
+    pub(crate) fn submit<T: Tool>(mut self, intake: Intake, tool: T) -> impl Future<Output = Reply<T::Answer>> {
+        self.call((intake, tool)).map(|Ok(reply)| reply)
     }
 
     /// Records a request that is refused before it is a call, and returns its id.
@@ -89,7 +90,7 @@ impl Pipeline {
     }
 }
 
-impl<T: Tool> tower::Service<(Intake, T)> for Pipeline {
+impl<T: Tool> Service<(Intake, T)> for Pipeline {
     type Response = Reply<T::Answer>;
     type Error = Infallible;
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Infallible>> + Send>>;

@@ -23,23 +23,26 @@ pub(crate) struct Report {
     pub(crate) undoable: usize,
     /// Writes that went out with no checkpoint, and did not plainly fail.
     pub(crate) irreversible: Vec<CallRecord>,
+    pub(crate) irreversible_calls: usize,
 }
 
 impl Report {
     pub(crate) fn new(review: &Review, store: &Store, subject: Subject) -> Result<Self> {
+        Self::listing(usize::MAX, review, store, subject)
+    }
+
+    /// Counts every call, but lists only the first `most` of each kind: a sidecar's run has no end.
+    pub(crate) fn listing(most: usize, review: &Review, store: &Store, subject: Subject) -> Result<Self> {
         let all = Filter::from(subject.clone());
         let refusals = review.groups(&Filter { is_refused: true, ..all.clone() })?;
         let decided = |decision: &str| -> u32 {
             refusals.iter().filter(|group| group.example.decision == decision).map(|group| group.calls).sum()
         };
-        let writes = review.calls(&Filter { is_write: true, ..all.clone() })?;
-        let judged =
-            |verdict: &str| writes.iter().filter(|call| call.verdict.as_deref() == Some(verdict)).count();
         let jobs = store.jobs(&subject)?;
         let is_harmless = |job: &&crate::store::Job| job.is_reversible || job.state == JobState::Unchanged;
         let saved: std::collections::HashSet<_> =
             jobs.iter().filter(is_harmless).map(|job| job.call.to_string()).collect();
-        let is_irreversible = |call: &&CallRecord| {
+        let is_irreversible = |call: &CallRecord| {
             let has_failed =
                 call.outcome.as_deref() == Some("error") && call.status.is_none_or(|status| status < 500);
             call.was_sent()
@@ -47,27 +50,39 @@ impl Report {
                 && !saved.contains(&call.call)
                 && call.operation != operation::SESSION
         };
-        Ok(Self {
+        let mut report = Self {
             allowed: review.count(&all)? - refusals.iter().map(|group| group.calls).sum::<u32>(),
             refused: decided("refused") + decided("held"),
             would_refuse: decided("would_refuse"),
-            pass: judged("PASS"),
-            fail: judged("FAIL"),
-            inconclusive: judged("INCONCLUSIVE"),
-            doubted: writes
-                .iter()
-                .filter(|call| call.verdict.as_deref().is_some_and(|verdict| verdict != "PASS"))
-                .cloned()
-                .collect(),
+            pass: 0,
+            fail: 0,
+            inconclusive: 0,
+            doubted: Vec::new(),
             undoable: jobs
                 .iter()
                 .filter(|job| {
                     job.is_reversible && matches!(job.state, JobState::Undoable | JobState::Pending)
                 })
                 .count(),
-            irreversible: writes.iter().filter(is_irreversible).cloned().collect(),
+            irreversible: Vec::new(),
+            irreversible_calls: 0,
             refusals,
             subject,
-        })
+        };
+        review.each_call(&Filter { is_write: true, ..all }, |call| {
+            let verdict = call.verdict.as_deref();
+            report.pass += usize::from(verdict == Some("PASS"));
+            report.fail += usize::from(verdict == Some("FAIL"));
+            report.inconclusive += usize::from(verdict == Some("INCONCLUSIVE"));
+            if verdict.is_some_and(|verdict| verdict != "PASS") && report.doubted.len() < most {
+                report.doubted.push(call.clone());
+            }
+            if is_irreversible(&call) {
+                report.irreversible_calls += 1;
+                report.irreversible.extend((report.irreversible.len() < most).then_some(call));
+            }
+            Ok(())
+        })?;
+        Ok(report)
     }
 }

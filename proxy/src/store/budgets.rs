@@ -22,7 +22,7 @@ pub(crate) struct Charge {
 }
 
 /// One call's charges as they were made; or the one that does not fit, and what is left of its budget.
-pub(crate) type Charged = std::result::Result<Vec<Charge>, (Charge, i64)>;
+pub(crate) type Charged = std::result::Result<Vec<Charge>, (Box<Charge>, i64)>;
 
 impl Store {
     /// Changes each of `spent` to what was really spent. Then, for each of `calls` in turn, makes all its charges or none.
@@ -82,7 +82,7 @@ fn book(accounts: &mut BTreeMap<String, Account>, mut charges: Vec<Charge>) -> C
             .get(&charge.counter)
             .map_or(0, |account| charge.max - account.before - account.added.unwrap_or_default());
         if charge.quote.least > left {
-            return Err((charge.clone(), left.max(0)));
+            return Err((charge.clone().into(), left.max(0)));
         }
         charge.quote.amount = charge.quote.amount.min(left);
     }

@@ -102,7 +102,7 @@ export async function runPage({ id }) {
         ["Failed", report.fail, search({ verdict: "FAIL" })],
         ["Inconclusive", report.inconclusive, search({ verdict: "INCONCLUSIVE" })],
         ["Undoable", report.undoable],
-        ["Irreversible", report.irreversible.length],
+        ["Irreversible", report.irreversible_calls],
       ]),
       verdict(contract),
       card(

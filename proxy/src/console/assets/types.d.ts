@@ -117,7 +117,7 @@ export interface Undo {
 }
 
 export interface Run {
-  report: Record<Exclude<Series, "held"> | "undoable", number> & { run: string; irreversible: Call[] };
+  report: Record<Exclude<Series, "held"> | "undoable" | "irreversible_calls", number> & { run: string };
   agent: string | null;
   time: string | null;
   acts: { event: string; by: string | null; time: string; subject: string | null }[];
