@@ -73,7 +73,7 @@ impl Call {
         self.operation.ends_with(".generate") || self.operation.ends_with(".analyse")
     }
 
-    pub fn is_tunnel(&self) -> bool {
+    pub(crate) fn is_tunnel(&self) -> bool {
         self.http.as_ref().is_some_and(|http| http.method == Method::CONNECT)
     }
 }

@@ -53,6 +53,11 @@ impl Host {
     pub fn is_localhost(&self) -> bool {
         &*self.text == "localhost"
     }
+
+    /// By its spelling alone: no name is looked up.
+    pub fn is_loopback(&self) -> bool {
+        self.is_localhost() || self.address.is_some_and(|ip| ip.is_loopback())
+    }
 }
 
 /// As in a URL.

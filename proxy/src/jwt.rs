@@ -96,13 +96,7 @@ impl Issuer {
                 Some(url) => url.clone(),
                 None => self.endpoint(config, "jwks_uri").await?,
             };
-            keys_in(
-                &fetch_json(
-                    config,
-                    Fetch::new(Method::GET, &url, Reach::Pinned).map_err(|refusal| refusal.detail)?,
-                )
-                .await?,
-            )
+            keys_in(&json_at(config, &url).await?)
         };
         // Through an outage, the keys that were known still serve.
         let keys =
@@ -113,17 +107,18 @@ impl Issuer {
     /// A URL from the issuer's discovery document.
     pub(crate) async fn endpoint(&self, config: &Config, name: &str) -> Result<String, String> {
         let url = format!("{}/.well-known/openid-configuration", self.url.trim_end_matches('/'));
-        let document = fetch_json(
-            config,
-            Fetch::new(Method::GET, &url, Reach::Pinned).map_err(|refusal| refusal.detail)?,
-        )
-        .await?;
+        let document = json_at(config, &url).await?;
         Ok(document
             .get(name)
             .and_then(Value::as_str)
             .ok_or_else(|| format!("{url} has no `{name}`"))?
             .to_owned())
     }
+}
+
+async fn json_at(config: &Config, url: &str) -> Result<Value, String> {
+    let request = Fetch::new(Method::GET, url, Reach::Pinned).map_err(|refusal| refusal.detail)?;
+    fetch_json(config, request).await
 }
 
 /// Over TLS, or from this machine, with any credential that is configured for the host.

@@ -104,7 +104,7 @@ impl Presented {
         faults
     }
 
-    pub fn age_fault(&self, now: Timestamp) -> Option<Fault> {
+    fn age_fault(&self, now: Timestamp) -> Option<Fault> {
         let age = now.duration_since(self.timestamp()?);
         let code = if age.is_negative() { Code::TimestampInvalid } else { Code::NonceStale };
         (age.abs() >= FRESHNESS).then(|| code.because("`timestamp` must be less than 300 seconds from now"))

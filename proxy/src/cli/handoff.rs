@@ -42,7 +42,7 @@ pub(super) enum Handoff {
         #[arg(long, value_name = "PEM", allow_hyphen_values = true)]
         public_key: Option<String>,
         /// Judge its age as of this time
-        #[arg(long, value_name = "TIME", value_parser = super::log::moment)]
+        #[arg(long, value_name = "TIME", value_parser = crate::moment::moment)]
         at: Option<Timestamp>,
         #[command(flatten)]
         format: Format,

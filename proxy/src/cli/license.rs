@@ -4,10 +4,10 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::log::{instant, moment};
 use super::{Format, exit};
 use crate::environment::{Environment, usage};
 use crate::license;
+use crate::moment::{instant, moment};
 use crate::terminal::{inert, say_json};
 
 /// Issues and checks licence keys, under VEDA_LICENSE_SECRET; no feature depends on one

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::tz::TimeZone;
-use jiff::{SignedDuration, Timestamp, civil};
+use jiff::{SignedDuration, Timestamp};
 
 use super::{Format, Places, short};
+use crate::moment::moment;
 use crate::review::{CallRecord, Filter, Review};
 use crate::terminal::{inert, inert_lines};
 
@@ -122,22 +123,4 @@ pub(super) fn local_time(time: &str) -> String {
     static ZONE: std::sync::LazyLock<TimeZone> = std::sync::LazyLock::new(TimeZone::system);
     time.parse::<Timestamp>()
         .map_or_else(|_| time.to_owned(), |time| ZONE.to_datetime(time).strftime("%F %T").to_string())
-}
-
-/// A time without an offset is local.
-pub(super) fn instant(text: &str) -> Option<Timestamp> {
-    let local = || TimeZone::system().to_timestamp(text.trim().parse::<civil::DateTime>().ok()?).ok();
-    text.trim().parse().ok().or_else(local)
-}
-
-pub(crate) fn moment(text: &str) -> Result<Timestamp, &'static str> {
-    let text = text.trim();
-    let ago = || {
-        Timestamp::now()
-            .checked_sub(veda_policies::section::parse_duration(text.trim_end_matches("ago"))?)
-            .ok()
-    };
-    instant(text)
-        .or_else(ago)
-        .ok_or("write a time such as 2027-01-02 or 2027-01-02T09:00Z, or a length such as 90m or 2d")
 }

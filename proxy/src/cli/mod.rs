@@ -7,6 +7,7 @@ mod console;
 mod demo;
 mod doctor;
 mod exec;
+mod finding;
 mod halt;
 mod handoff;
 mod init;
@@ -34,8 +35,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-pub(crate) use self::log::moment;
-use crate::config::{Config, Location, Mistakes};
+use crate::config::{Config, Location, Mistakes, agent_name as name};
 use crate::environment::{Environment, Usage, usage};
 use crate::gateway::Setup;
 use crate::home::Home;
@@ -258,13 +258,6 @@ struct Format {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-pub(crate) fn name(text: &str) -> Result<String, &'static str> {
-    let is_name = !text.trim().is_empty()
-        && text.len() <= 200
-        && !text.contains(|letter: char| letter.is_control() || letter == '*');
-    if is_name { Ok(text.to_owned()) } else { Err("a name is 1 to 200 bytes of text, without `*`") }
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {

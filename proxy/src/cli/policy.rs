@@ -6,11 +6,12 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Format, Places, exit, moment, short};
+use super::{Format, Places, exit, short};
 use crate::config::{self, Location, Mistakes};
 use crate::environment::{operator_name, usage};
 use crate::gateway::Threads;
 use crate::home::replace_file;
+use crate::moment::moment;
 use crate::records::{Detail, event};
 use crate::review::authoring::{Cases, Judged, Trial, narrowest_rule};
 use crate::review::{CallRecord, Filter, Review};

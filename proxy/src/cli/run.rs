@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 
-use super::verify::{Finding, exit_status};
+use super::finding::{Finding, exit_status};
 use super::{AgentOptions, Format, Places, show};
 use crate::contracts::{self, ContractFile, Scope};
 use crate::effects::workspace;

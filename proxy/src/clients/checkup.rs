@@ -10,13 +10,13 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::demo::Scratch;
 use crate::gateway::Threads;
 use crate::http::Proxy;
 use crate::http::server::Listener;
 use crate::launch::{Launch, TrustFiles, proxy_variables};
 use crate::pipeline::Admits;
 use crate::review::{Filter, Review};
+use crate::scratch::Scratch;
 
 #[derive(Serialize)]
 pub(crate) struct Finding {

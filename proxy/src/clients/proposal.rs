@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use http::HeaderMap;
 use serde_json::Value;
 
 use super::Transport;
@@ -33,11 +32,7 @@ pub(crate) async fn list_tools(gateway: &Arc<Gateway>, transport: Transport) -> 
                 let bearer = bearer_variable.and_then(|name| {
                     Some(("authorization".into(), format!("Bearer {}", std::env::var(name).ok()?)))
                 });
-                let headers: HeaderMap = headers
-                    .into_iter()
-                    .chain(bearer)
-                    .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)))
-                    .collect();
+                let headers = crate::upstream::header_map(headers.into_iter().chain(bearer));
                 let (link, closed) = Remote::new(&url, headers)?.link(gateway);
                 let tools = converse(link).await;
                 let _ = closed.await;

@@ -184,3 +184,10 @@ impl Agent {
 }
 
 const MAX_BELIEVED: usize = 10_000;
+
+pub(crate) fn agent_name(text: &str) -> Result<String, &'static str> {
+    let is_name = !text.trim().is_empty()
+        && text.len() <= 200
+        && !text.contains(|letter: char| letter.is_control() || letter == '*');
+    if is_name { Ok(text.to_owned()) } else { Err("a name is 1 to 200 bytes of text, without `*`") }
+}

@@ -23,7 +23,7 @@ use veda_policies::section::{
 use veda_policies::workflow::Workflow;
 use veda_policies::{Mistake, Policy, Sections};
 
-pub(crate) use self::agents::{Agent, Agents};
+pub(crate) use self::agents::{Agent, Agents, agent_name};
 pub(crate) use self::diagnostic::Mistakes;
 pub(crate) use self::recipes::Recipes;
 pub(crate) use self::reload::Reloader;

@@ -117,8 +117,7 @@ impl Recipes {
             .iter()
             .filter(|(_, recipe)| recipe.operations.iter().any(|known| *known.name == *operation));
         let (endpoint, recipe) = offering.find_map(|(host, recipe)| Some((host.endpoint(443)?, recipe)))?;
-        let is_local =
-            endpoint.host.is_localhost() || endpoint.host.address().is_some_and(|ip| ip.is_loopback());
+        let is_local = endpoint.host.is_loopback();
         Some((
             Arc::clone(recipe),
             format!("{}://{endpoint}", if is_local && endpoint.port != 443 { "http" } else { "https" })

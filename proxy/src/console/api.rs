@@ -266,7 +266,7 @@ impl Query {
         let time = |name| {
             self.0
                 .get(name)
-                .map(|text| crate::cli::moment(text).map_err(|advice| usage!("`{name}`: {advice}")))
+                .map(|text| crate::moment::moment(text).map_err(|advice| usage!("`{name}`: {advice}")))
                 .transpose()
         };
         Ok(Filter {

@@ -69,8 +69,7 @@ async fn evidence_for(
     now: bool,
 ) -> Result<Evidence> {
     let void = |cause: &str| Ok(Evidence::Void { cause: cause.to_owned() });
-    let was_rejected = !call.was_sent()
-        || (call.outcome.as_deref() == Some("error") && call.status.is_none_or(|status| status < 500));
+    let was_rejected = !call.was_sent() || call.has_plainly_failed();
     let fresh = match &job {
         Some(job) if job.state == JobState::Undone => return void("it was undone"),
         None | Some(Job { state: JobState::Unchanged, .. }) if was_rejected && recorded.is_none() => {

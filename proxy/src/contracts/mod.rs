@@ -82,7 +82,8 @@ impl ContractFile {
         Ok(Self {
             contract,
             named: std::path::absolute(path)?,
-            path: path.canonicalize()?,
+            // A pipe has no such path.
+            path: path.canonicalize().unwrap_or_else(|_| path.into()),
             digest: Digest::of(text.as_bytes()),
             folder: std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default(),
         })
@@ -91,12 +92,10 @@ impl ContractFile {
     /// Whether this text is the run's own work, in place of what the run was held to.
     fn was_written_by(&self, gateway: &Gateway, run: &Subject) -> Result<bool> {
         let jobs = gateway.store.jobs(run)?;
-        let links = self.named.ancestors().filter(|step| step.is_symlink());
-        let mut links =
-            links.filter_map(|link| Some(link.parent()?.canonicalize().ok()?.join(link.file_name()?)));
-        if links
-            .any(|link| file::contents_around(gateway, &jobs, &link).any(|(before, after)| before != after))
-        {
+        let is_changed = |link: &PathBuf| {
+            file::contents_around(gateway, &jobs, link).any(|(before, after)| before != after)
+        };
+        if crate::effects::paths::links_to(&self.named).iter().any(is_changed) {
             return Ok(true);
         }
         let spans: Vec<_> = file::contents_around(gateway, &jobs, &self.path).collect();

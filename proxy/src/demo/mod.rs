@@ -3,7 +3,6 @@
 mod cast;
 
 use std::fs;
-use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,11 +12,9 @@ use serde_json::json;
 use veda_ledger::StreamState;
 
 use self::cast::{Agent, file_server, notes_api};
-use crate::config::Location;
 use crate::effects::undo;
 use crate::environment::Environment;
-use crate::gateway::{Gateway, Setup, Threads};
-use crate::home::Home;
+use crate::gateway::{Gateway, Threads};
 use crate::http::Proxy;
 use crate::http::server::Listener;
 use crate::keys::Keys;
@@ -25,6 +22,7 @@ use crate::mcp::lines::{Link, MAX_CLIENT_MESSAGE};
 use crate::mcp::relay::{Relay, Whereabouts};
 use crate::pipeline::Admits;
 use crate::review::{self, CallDetail, Filter, Review};
+use crate::scratch::Scratch;
 
 /// What happened, as read back from the ledger and the disk.
 #[derive(Serialize)]
@@ -137,36 +135,6 @@ async fn act(gateway: &Arc<Gateway>, listener: Listener, api: Listener, plan: &P
     tokio::select! {
         versions = script => versions,
         () = wrapper => anyhow::bail!("the wrapper ended early"),
-    }
-}
-
-/// A folder with a home and a configuration of its own, removed on drop.
-pub(crate) struct Scratch(tempfile::TempDir);
-
-impl Scratch {
-    pub(crate) fn new() -> Result<Self> {
-        tempfile::Builder::new().prefix("veda-").tempdir().map(Self).context("cannot make a temporary folder")
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        self.0.path()
-    }
-
-    pub(crate) fn setup(&self, policy: &str, listeners: Vec<SocketAddr>) -> Result<Setup> {
-        let location = Location::new(Some(&self.path().join("veda.toml")))?;
-        fs::write(&location.path, policy)?;
-        let (home, config) = (Home::open(&self.path().join("home"))?, location.load()?);
-        Ok(Setup {
-            home,
-            environment: Environment::default(),
-            location,
-            config,
-            role: "scratch".into(),
-            listeners,
-            is_resident: false,
-            is_one_run: true,
-            observes: false,
-        })
     }
 }
 

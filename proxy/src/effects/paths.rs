@@ -127,6 +127,24 @@ fn equivalent(folder: &Path, name: &OsStr, names: Names) -> Option<OsString> {
 
 const MAX_LINKS: u32 = 40;
 
+/// Every link that is followed on the way to `path`.
+pub(crate) fn links_to(path: &Path) -> Vec<PathBuf> {
+    let (mut links, mut pending) = (Vec::new(), vec![path.to_owned()]);
+    while let Some(path) = pending.pop() {
+        let steps = path.ancestors().filter(|step| step.is_symlink());
+        for (folder, name) in
+            steps.filter_map(|step| step.parent()?.canonicalize().ok().zip(step.file_name()))
+        {
+            let link = folder.join(name);
+            if !links.contains(&link) {
+                pending.extend(link.read_link().map(|target| folder.join(target)));
+                links.push(link);
+            }
+        }
+    }
+    links
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;

@@ -58,11 +58,7 @@ impl Guarded {
             let note = move |store: &Store| store.note_answer(&job);
             if gateway.store.run(note.clone()).await.is_err() {
                 // The agent gets its answer now, and the resource stays locked until the store has it too.
-                gateway.tasks.clone().spawn(async move {
-                    gateway.outlast_outage(note).await;
-                    drop(locks);
-                    gateway.read_backs.wake.notify_one();
-                });
+                keep_trying(&gateway, note, locks);
                 return Ok(None);
             }
             drop(locks);
@@ -82,9 +78,23 @@ impl Guarded {
         let job = Job { state: JobState::Unchanged, ..self.job };
         let note = move |store: &Store| store.update_job(&job);
         if self.gateway.store.run(note.clone()).await.is_err() {
-            self.gateway.tasks.clone().spawn(async move { self.gateway.outlast_outage(note).await });
+            keep_trying(&self.gateway, note, self.locks);
         }
     }
+}
+
+/// Outlasts an outage of the store, in the background, with `locks` held meanwhile.
+fn keep_trying<T: Send + 'static>(
+    gateway: &Arc<Gateway>,
+    note: impl FnOnce(&Store) -> Result<T, crate::store::Error> + Clone + Send + 'static,
+    locks: Option<Locks>,
+) {
+    let own = Arc::clone(gateway);
+    gateway.tasks.spawn(async move {
+        own.outlast_outage(note).await;
+        drop(locks);
+        own.read_backs.wake.notify_one();
+    });
 }
 
 /// Takes over the writes whose processes died before they could settle them.
@@ -99,7 +109,11 @@ pub(crate) async fn settle_inherited(gateway: &Arc<Gateway>) -> Result<()> {
                     .due_at
                     .map(|due| if job.state == JobState::Pending { due.min(now()) } else { due })
                     .or(Some(now()));
-                gateway.store.update_job(&job)?;
+                // It is this process's by now, so nobody else would take it up.
+                let note = move |store: &Store| store.update_job(&job);
+                if note(&gateway.store).is_err() {
+                    keep_trying(&gateway, note, None);
+                }
                 gateway.read_backs.wake.notify_one();
             }
         }

@@ -47,7 +47,7 @@ impl Injection {
         let annotation = |name| annotations.get(name).and_then(Value::as_str);
         let account = pod.pointer("/spec/serviceAccountName").and_then(Value::as_str).unwrap_or("default");
         let agent = annotation("veda/agent").map_or_else(|| format!("{namespace}/{account}"), str::to_owned);
-        crate::cli::name(&agent).map_err(|cause| format!("veda/agent: {cause}"))?;
+        crate::config::agent_name(&agent).map_err(|cause| format!("veda/agent: {cause}"))?;
         let own: Vec<_> = self
             .redirect()
             .into_iter()

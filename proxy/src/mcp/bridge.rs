@@ -26,7 +26,7 @@ use crate::http::decode;
 use crate::http::normalise::media_type;
 use crate::lock;
 use crate::refusal::{Code, Refusal};
-use crate::upstream::{self, Answer, Head, Payload, origin_of};
+use crate::upstream::{self, Answer, Head, Payload};
 
 /// A wrapped server's `--url`, and the headers that the operator adds to each request.
 #[derive(Clone)]
@@ -39,14 +39,8 @@ pub(crate) struct Remote {
 
 impl Remote {
     pub(crate) fn new(url: &str, headers: HeaderMap) -> Result<Self, Refusal> {
-        let url: http::Uri = url.parse().map_err(|_| Code::RequestInvalid.because("it is not a URL"))?;
-        let (scheme, endpoint) = origin_of(&url)?;
-        Ok(Self {
-            scheme,
-            endpoint,
-            path: url.path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/")),
-            headers,
-        })
+        let (scheme, endpoint, path) = upstream::split_url(url)?;
+        Ok(Self { scheme, endpoint, path, headers })
     }
 
     /// The task ends once the link is closed and the session with it.

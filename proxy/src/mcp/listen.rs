@@ -53,7 +53,7 @@ impl Wrapper {
     fn check_browser(&self, request: &Request) -> Result<(), Refusal> {
         let is_this_machine = |authority: &str| {
             let host = Endpoint::parse(authority, Some(80)).map(|endpoint| endpoint.host);
-            host.is_ok_and(|host| host.is_localhost() || host.address().is_some_and(|ip| ip.is_loopback()))
+            host.is_ok_and(|host| host.is_loopback())
         };
         let text = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
         let host = text(header::HOST).or(request.uri().authority().map(|authority| authority.as_str()));

@@ -21,12 +21,12 @@ use uuid::Uuid;
 use super::child::ServerProcess;
 use super::lines::{Link, MAX_CLIENT_MESSAGE, MAX_SERVER_MESSAGE, standard_streams};
 use super::relay::{Relay, Whereabouts};
-use crate::demo::Scratch;
 use crate::gateway::Threads;
 use crate::home::make_private_folder;
 use crate::launch::Launch;
 use crate::lock;
 use crate::pipeline::Identity;
+use crate::scratch::Scratch;
 
 /// A wrapper's first line on each connection. The run answers with its proxy variables.
 #[derive(Serialize, Deserialize)]

@@ -93,22 +93,25 @@ impl Server {
         let has_content =
             message.result.tools.is_none() && memchr::memmem::find(text.as_bytes(), b"\"content").is_some();
         has_content.then(|| {
-            let mut intake = Intake::new(caller.clone());
-            intake.call.http.clone_from(&self.http);
-            intake.call.mcp =
-                Some(Mcp { server: self.name.clone(), kind: McpKind::Session, name: String::new() });
+            let mut intake = self.imagined_call(caller, McpKind::Session, "");
             intake.caller.config = gateway.config.load_full();
             Governor::by_rules(gateway, &intake)
         })
+    }
+
+    /// A call to this server that is never sent, to ask the rules about.
+    fn imagined_call(&self, caller: &Caller, kind: McpKind, name: &str) -> Intake {
+        let mut intake = Intake::new(caller.clone());
+        intake.call.http.clone_from(&self.http);
+        intake.call.mcp = Some(Mcp { server: self.name.clone(), kind, name: name.to_owned() });
+        intake
     }
 
     /// One page of a list may not be enough to recognise the server, and arguments may change what
     /// an operation is, so a tool is hidden only if it is refused as everything that it could be.
     fn is_always_refused(&self, caller: &Caller, tool: &str, offered: &[String]) -> bool {
         let config = &caller.config;
-        let mut intake = Intake::new(caller.clone());
-        intake.call.http.clone_from(&self.http);
-        intake.call.mcp = Some(Mcp { server: self.name.clone(), kind: McpKind::Tool, name: tool.to_owned() });
+        let mut intake = self.imagined_call(caller, McpKind::Tool, tool);
         let recognised = config
             .recipes
             .catalog

@@ -127,7 +127,6 @@ fn may_differ(header: &str) -> bool {
         "dpop",
         "idempotency",
         "invocation",
-        "length",
         "nonce",
         "request",
         "retry",
@@ -144,8 +143,15 @@ fn may_differ(header: &str) -> bool {
     ];
     matches!(
         header,
-        "user-agent" | "accept" | "accept-encoding" | "accept-language" | "date" | "x-amz-date" | "x-ms-date"
-    ) || header.split('-').any(|word| WORDS.contains(&word))
+        "user-agent"
+            | "accept"
+            | "accept-encoding"
+            | "accept-language"
+            | "content-length"
+            | "date"
+            | "x-amz-date"
+            | "x-ms-date"
+    ) || (!header.contains("-meta-") && header.split('-').any(|word| WORDS.contains(&word)))
 }
 
 /// Whether decoding lost nothing: it rounds long numbers, and replaces bytes that are not UTF-8.

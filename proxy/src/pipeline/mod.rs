@@ -78,7 +78,11 @@ pub(crate) struct Pipeline(pub(crate) Arc<Gateway>);
 
 impl Pipeline {
     /// Not an `async fn`, whose future would carry the whole call about with it.
-    pub(crate) fn submit<T: Tool>(mut self, intake: Intake, tool: T) -> impl Future<Output = Reply<T::Answer>> {
+    pub(crate) fn submit<T: Tool>(
+        mut self,
+        intake: Intake,
+        tool: T,
+    ) -> impl Future<Output = Reply<T::Answer>> {
         self.call((intake, tool)).map(|Ok(reply)| reply)
     }
 

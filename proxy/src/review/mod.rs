@@ -88,6 +88,11 @@ impl CallRecord {
     pub(crate) fn was_sent(&self) -> bool {
         self.outcome.is_some()
     }
+
+    /// A server's own error does not count: the write may have happened all the same.
+    pub(crate) fn has_plainly_failed(&self) -> bool {
+        self.outcome.as_deref() == Some("error") && self.status.is_none_or(|status| status < 500)
+    }
 }
 
 /// Each span's stream number and offset.

@@ -43,10 +43,8 @@ impl Report {
         let saved: std::collections::HashSet<_> =
             jobs.iter().filter(is_harmless).map(|job| job.call.to_string()).collect();
         let is_irreversible = |call: &CallRecord| {
-            let has_failed =
-                call.outcome.as_deref() == Some("error") && call.status.is_none_or(|status| status < 500);
             call.was_sent()
-                && !has_failed
+                && !call.has_plainly_failed()
                 && !saved.contains(&call.call)
                 && call.operation != operation::SESSION
         };

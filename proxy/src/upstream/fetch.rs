@@ -27,9 +27,7 @@ pub(crate) struct Fetch {
 
 impl Fetch {
     pub(crate) fn new(method: Method, url: &str, reach: Reach) -> Result<Self, Refusal> {
-        let url: http::Uri = url.parse().map_err(|_| Code::RequestInvalid.because("it is not a URL"))?;
-        let (scheme, endpoint) = super::origin_of(&url)?;
-        let path = url.path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/"));
+        let (scheme, endpoint, path) = super::split_url(url)?;
         Ok(Self {
             method,
             scheme,

@@ -193,6 +193,21 @@ impl Upstream {
     }
 }
 
+pub(crate) fn split_url(url: &str) -> Result<(Scheme, Endpoint, http::uri::PathAndQuery), Refusal> {
+    let url: Uri = url.parse().map_err(|_| Code::RequestInvalid.because("it is not a URL"))?;
+    let (scheme, endpoint) = origin_of(&url)?;
+    let path = url.path_and_query().cloned().unwrap_or_else(|| http::uri::PathAndQuery::from_static("/"));
+    Ok((scheme, endpoint, path))
+}
+
+/// Leaves out a pair that cannot be a header.
+pub(crate) fn header_map<T: AsRef<str>>(pairs: impl IntoIterator<Item = (T, T)>) -> HeaderMap {
+    let parse = |(name, value): (T, T)| {
+        name.as_ref().parse::<http::HeaderName>().ok().zip(value.as_ref().parse::<HeaderValue>().ok())
+    };
+    pairs.into_iter().filter_map(parse).collect()
+}
+
 pub(crate) fn origin_of(url: &Uri) -> Result<(Scheme, Endpoint), Refusal> {
     let (scheme, authority) = match (url.scheme_str(), url.authority()) {
         (Some("http" | "ws"), Some(authority)) => (Scheme::Http, authority),

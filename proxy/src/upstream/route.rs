@@ -52,8 +52,7 @@ impl Upstream {
             Some(address) => (Ok(vec![address]), Reach::Pinned),
             None => (self.names.resolve(endpoint).await, reach),
         };
-        let is_local =
-            endpoint.host.is_localhost() || endpoint.host.address().is_some_and(|ip| ip.is_loopback());
+        let is_local = endpoint.host.is_loopback();
         let is_proxied = pinned.is_none()
             && (!is_local || self.settings.proxy.as_ref().is_some_and(|proxy| proxy.takes_loopback))
             && self

@@ -4,11 +4,11 @@ use std::time::SystemTime;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use crate::cli::log::moment;
 use crate::cli::{Format, Places, confirm, exit};
 use crate::custody::{self, erase, prune};
 use crate::environment::operator_name;
 use crate::gateway::Threads;
+use crate::moment::moment;
 use crate::review::{Filter, Review};
 use crate::terminal::{count, say_json};
 

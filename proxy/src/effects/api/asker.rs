@@ -20,7 +20,7 @@ use crate::mcp::client::Conversation;
 use crate::pipeline::{Caller, OwnCall, record_own};
 use crate::records::{Outcome, operation};
 use crate::refusal::{Code, Refusal};
-use crate::upstream::Fetch;
+use crate::upstream::{Fetch, header_map};
 
 /// What a call brought with it that reading back can use. It is kept in memory only.
 #[derive(Clone, Default)]
@@ -149,12 +149,7 @@ impl<'a> Asker<'a> {
             return Err(Code::RequestInvalid.because("the recipe's request does not fit this provider"));
         };
         let mut fetch = Fetch::new(method, &format!("{origin}{path}"), *reach)?;
-        fetch.headers.extend(
-            carried
-                .iter()
-                .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)))
-                .collect::<HeaderMap>(),
-        );
+        fetch.headers.extend(header_map(carried));
         Ok(fetch)
     }
 
@@ -229,12 +224,7 @@ impl Provider for Asker<'_> {
         let reply = match request {
             Request::Http { method, path, headers, body } => {
                 let mut fetch = self.fetch(&method, &path).map_err(trouble)?;
-                fetch.headers.extend(
-                    headers
-                        .iter()
-                        .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)))
-                        .collect::<HeaderMap>(),
-                );
+                fetch.headers.extend(header_map(headers));
                 fetch.body = body.into();
                 self.over_http(fetch).await
             }

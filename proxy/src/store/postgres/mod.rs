@@ -31,6 +31,10 @@ impl Postgres {
         let database =
             Self { address: address.into(), idle: Mutex::default(), reachable_since: AtomicI64::new(0) };
         database.migrate()?;
+        let query = "SELECT CAST(extract(epoch FROM now() - pg_postmaster_start_time()) * 1000 AS BIGINT)";
+        let uptime: Vec<i64> =
+            Sql::plain(&mut database.connection()?.released_to(&database)).column(query, ())?;
+        database.reachable_since.store(now() - uptime.first().unwrap_or(&0), Ordering::Relaxed);
         Ok(database)
     }
 
