@@ -168,6 +168,9 @@ def test_another_process_settles_a_dead_pods_write(fleet, operator, apache, shim
         agent.put("plan", "the agent's")
     shutil.rmtree(fleet.veda.home)
     assert fleet.sql("SELECT state FROM jobs") == ["pending"]
+    # Nobody is taken for dead just after the database has started.
+    settled_in = "SELECT now() - pg_postmaster_start_time() > '16s'"
+    eventually(lambda: fleet.sql(settled_in) == ["t"], seconds=25)
     # In place of waiting for its silence to last.
     fleet.sql("UPDATE processes SET seen_at = seen_at - 60000")
     fleet.member().serve()
@@ -336,6 +339,13 @@ def test_another_hmac_key_is_refused_and_a_rotated_one_is_not(fleet):
 def test_a_command_with_no_key_does_not_claim_a_new_database(fleet):
     fleet.member(VEDA_HMAC_KEY="")("status", status=None)
     assert fleet.veda.log() == []
+
+
+@direct
+def test_a_database_from_a_later_release_is_refused(fleet):
+    fleet.member()("status")
+    fleet.sql("UPDATE veda_version SET version = 999")
+    assert "later release" in fleet.member()("status", status=1).stderr
 
 
 @direct

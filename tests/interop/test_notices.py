@@ -36,6 +36,7 @@ def test_a_hold_and_a_halt_each_show_one_notice(veda, stage, desktop):
 
 def test_a_halt_holds_without_a_desktop(veda):
     veda.configure(DESKTOP)
+    veda("status")
     assert "notify-send" in veda("halt", env=veda.env | {"PATH": str(veda.work)}).stderr
     assert veda.json("status")["halted"]
 

@@ -78,3 +78,23 @@ fn a_store_from_a_later_release_is_refused() {
     connect_sqlite(&home.join("store.sqlite")).unwrap().pragma_update(None, "user_version", 999).unwrap();
     assert!(Store::open(&home).err().unwrap().to_string().contains("later release"));
 }
+
+#[test]
+fn calls_that_are_charged_together_never_overspend_and_are_refunded_apart() {
+    let (_folder, home) = home();
+    let charge = Charge {
+        id: Uuid::nil(),
+        budget: "b".into(),
+        counter: "b".into(),
+        quote: veda_policies::Quote { amount: 7, least: 7, price: None },
+        max: 100,
+        scale: 1,
+        every: 60_000,
+    };
+    let spend = |store: Store, refunds: &[(Charge, i64)]| -> Vec<_> {
+        store.charge(refunds, vec![vec![charge.clone()]; 5]).unwrap().into_iter().flatten().flatten().collect()
+    };
+    let made = race(&home, |store| spend(store, &[])).concat();
+    assert_eq!(made.len(), 14);
+    assert_eq!(spend(open(&home), &[(made[0].clone(), 0), (made[1].clone(), 2)]).len(), 2);
+}
