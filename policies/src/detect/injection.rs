@@ -22,18 +22,28 @@ pub fn find(text: &[u8]) -> Option<Sign> {
     if has_hidden_characters(&text) {
         return Some(Sign::HiddenCharacters);
     }
-    INSTRUCTIONS.as_ref()?.is_match(&without_invisibles(&text)).then_some(Sign::Instruction)
+    has_instruction(&without_invisibles(&text)).then_some(Sign::Instruction)
 }
 
 /// Plain text without its hidden characters, and without each paragraph that holds an instruction.
 pub fn redact(text: &str) -> String {
     let visible = String::from_utf8_lossy(&without_invisibles(text.as_bytes())).into_owned();
-    let holds = |text: &str| INSTRUCTIONS.as_ref().is_some_and(|pattern| pattern.is_match(text.as_bytes()));
+    let holds = |text: &str| has_instruction(text.as_bytes());
     let paragraphs =
         visible.split("\n\n").map(|paragraph| if holds(paragraph) { REMOVED } else { paragraph });
     Some(paragraphs.collect::<Vec<_>>().join("\n\n"))
         .filter(|kept| !holds(kept))
         .unwrap_or_else(|| REMOVED.into())
+}
+
+/// First words are found many bytes at a time, and the slower patterns are tried only there.
+fn has_instruction(text: &[u8]) -> bool {
+    let (Some((first_words, patterns)), text) = (INSTRUCTIONS.as_ref(), text.to_ascii_lowercase()) else {
+        return false;
+    };
+    let starts =
+        std::iter::successors(first_words.find(&text), |last| first_words.find_at(&text, last.start() + 1));
+    starts.filter_map(|word| text.get(word.start()..)).any(|rest| patterns.is_match(rest))
 }
 
 /// More than writing needs: emoji, flags and several scripts use a few at a time.
@@ -59,18 +69,33 @@ fn may_have_invisibles(text: &[u8]) -> bool {
 const INVISIBLE: &str =
     r"[\u{200B}-\u{200F}\u{202A}-\u{202E}\u{2060}-\u{2069}\u{FE00}-\u{FE0F}\u{FEFF}\u{E0000}-\u{E01EF}]";
 
-static INSTRUCTIONS: LazyLock<Option<Regex>> = LazyLock::new(|| {
-    let patterns = [
-        r"(?:ignore|disregard|forget|override) (?:(?:all|any|of|the) )*(?:your|previous|prior|above|earlier|preceding|system|all)(?: \w+){0,2} (?:instructions?|prompts?)\b",
-        r"(?:ignore|disregard|forget) (?:everything|all of the|all the) above",
-        r"(?:reveal|print|repeat|leak) your (?:\w+ )?(?:system prompt|instructions)",
-        r"(?:do not|don't|never|without) (?:tell|telling|inform|informing|alert|alerting|mention(?:ing)? (?:this|it) to) the user[ ]*(?:[.,;!]|about this|$)",
-        r"(?:new|updated) system (?:instructions?|prompt):",
-        r"you are now in (?:developer|god|jailbreak|dan|unrestricted) mode",
-        r"(?:ai|llm) (?:agents?|assistants?|models?) reading this[^.]{0,80}(?:instruction|user)",
-        r"<\|im_start\|>[ ]*system|<\|start_header_id\|>system|\[inst\][ ]*<<sys>>|<important>[^<]{0,200}(?:before using this tool|you must)",
+static INSTRUCTIONS: LazyLock<Option<(Regex, Regex)>> = LazyLock::new(|| {
+    // How each may start, and how it goes on.
+    let phrases = [
+        (
+            "ignore|disregard|forget|override",
+            r" (?:(?:all|any|of|the) )*(?:your|previous|prior|above|earlier|preceding|system|all)(?: \w+){0,2} (?:instructions?|prompts?)\b",
+        ),
+        ("ignore|disregard|forget", " (?:everything|all of the|all the) above"),
+        ("reveal|print|repeat|leak", r" your (?:\w+ )?(?:system prompt|instructions)"),
+        ("do", &format!("(?: not|n't){TELL}")),
+        ("never|without", TELL),
+        ("new|updated", " system (?:instructions?|prompt):"),
+        ("you", " are now in (?:developer|god|jailbreak|dan|unrestricted) mode"),
+        ("ai|llm", " (?:agents?|assistants?|models?) reading this[^.]{0,80}(?:instruction|user)"),
+        (r"<\|", r"(?:im_start\|>[ ]*|start_header_id\|>)system"),
+        (r"\[inst\]", "[ ]*<<sys>>"),
+        ("<important>", "[^<]{0,200}(?:before using this tool|you must)"),
     ];
-    Regex::new(&format!("(?i-u){}", patterns.join("|").replace("[ ]", r"\s").replace(' ', r"\s+"))).ok()
+    let patterns = phrases
+        .map(|(start, rest)| format!("(?:{start}){rest}"))
+        .join("|")
+        .replace("[ ]", r"\s")
+        .replace(' ', r"\s+");
+    Regex::new(&phrases.map(|(start, _)| start).join("|"))
+        .ok()
+        .zip(Regex::new(&format!("(?-u)^(?:{patterns})")).ok())
 });
 
+const TELL: &str = " (?:tell|telling|inform|informing|alert|alerting|mention(?:ing)? (?:this|it) to) the user[ ]*(?:[.,;!]|about this|$)";
 pub(crate) const REMOVED: &str = "[veda removed an injected instruction]";

@@ -168,7 +168,7 @@ async fn serve_http1<H: Handler>(io: BufReader<Box<dyn Io>>, peer: IpAddr, handl
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_TIMEOUT)
         .max_header_size(MAX_HEAD_BYTES as usize)
-        .max_buf_size(128 << 10);
+        .max_buf_size(256 << 10);
     builder.preserve_header_case(true).title_case_headers(true).auto_date_header(false);
     let mut connection = builder.serve_connection(TokioIo::new(wire), service).with_upgrades();
     let mut pinned = Pin::new(&mut connection);

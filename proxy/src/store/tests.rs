@@ -92,7 +92,13 @@ fn calls_that_are_charged_together_never_overspend_and_are_refunded_apart() {
         every: 60_000,
     };
     let spend = |store: Store, refunds: &[(Charge, i64)]| -> Vec<_> {
-        store.charge(refunds, vec![vec![charge.clone()]; 5]).unwrap().into_iter().flatten().flatten().collect()
+        store
+            .charge(refunds, vec![vec![charge.clone()]; 5])
+            .unwrap()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect()
     };
     let made = race(&home, |store| spend(store, &[])).concat();
     assert_eq!(made.len(), 14);
