@@ -10,7 +10,7 @@ from harness import BINARY, eventually
 from origin import EVERYTHING, URL, rule
 from providers.accounts import Stripe
 
-pytest_plugins = ["stage", "providers.operator"]
+pytest_plugins = ["governed", "providers.operator"]
 
 
 def step(name, *needs, method="POST", **settings):
