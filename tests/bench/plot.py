@@ -70,7 +70,7 @@ def svg(results: list[Result]) -> str:
         style = "met" if figure.met else "missed"
         parts += [
             text(16, y + 14, name),
-            text(LEFT - 8, y + 14, figure.name, "quiet", "end"),
+            text(LEFT - 8, y + 14, figure.name.split(", time ")[-1], "quiet", "end"),
             f'<rect x="{LEFT}" y="{y + 3}" width="{length:.1f}" height="14" class="{style}"/>',
             text(LEFT + MOST * UNIT + 72, y + 14, number(figure.value), "", "end"),
             text(LEFT + MOST * UNIT + 84, y + 14, figure.target or "", "quiet"),
