@@ -73,7 +73,7 @@ impl Walk<'_> {
             let (start, mut hole) = (lines.offset(), None);
             let may_be_torn = is_marked && walked.chain.tree.size() + ends.len() as u64 >= synced;
             let (is_over, fragment) = match lines.read()? {
-                Some(Line::Whole(line)) if may_be_torn && line.contains(&0) => {
+                Some(Line::Whole(line)) if may_be_torn && has_hole(line) => {
                     hole = Some(start);
                     (true, Some((fs::metadata(self.layout.spans(stream))?.len().saturating_sub(start), true)))
                 }
@@ -246,6 +246,11 @@ pub(crate) fn check_seals(
     let is_sealed = hmac_keys.is_empty()
         || hmac_keys.iter().any(|key| key.verifies(&[sealed.as_bytes()], hmac.as_bytes()));
     is_sealed.then_some(()).ok_or("its envelope's HMAC is not valid")
+}
+
+/// What a lost write leaves: zeros from where the file once ended, or over a whole sector. Not one changed byte.
+fn has_hole(line: &[u8]) -> bool {
+    line.starts_with(&[0]) || memchr::memmem::find(line, &[0; 16]).is_some()
 }
 
 enum Stop {
