@@ -54,6 +54,9 @@ fn a_bad_configuration_exits_2_with_file_line_and_fix() {
             "{errors}"
         );
     }
+    // There is nothing to halt until a home exists.
+    veda.expect(2, &["halt"]);
+    veda.expect(0, &["log"]);
     veda.expect(0, &["halt"]);
     veda.expect(2, &["policy", "check", "missing.toml"]);
 }

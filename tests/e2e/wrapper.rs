@@ -14,7 +14,7 @@ fn a_bad_line_gets_its_code_and_the_server_sees_none_of_it() {
     let oversized = call(&format!(r#"{{"name":"{}"}}"#, "x".repeat(33 << 20)));
     for (line, id, number, code) in [
         ("not json".to_owned(), json!(null), -32700, "REQUEST_INVALID"),
-        ("[".repeat(100_000), json!(null), -32700, "REQUEST_INVALID"),
+        ("[".repeat(100_000), json!(null), -32700, "BODY_TOO_LARGE"),
         (format!("[{}]", call(r#"{"name":"a"}"#)), json!(null), -32600, "REQUEST_AMBIGUOUS"),
         (call(r#"{"name":"a","name":"b"}"#), json!(7), -32600, "REQUEST_AMBIGUOUS"),
         (call(r#"{"name":"a","Name":"b"}"#), json!(7), -32600, "REQUEST_AMBIGUOUS"),
