@@ -33,7 +33,7 @@ pub(super) fn price(case: &Case) -> Result<Vec<Charge>, Refusal> {
         charges.push(Charge {
             id: Uuid::nil(),
             budget: Arc::clone(&budget.name),
-            counter: format!("\nbudget\n{}", budget.per.key(&budget.name, call)),
+            counter: format!("{}{}", Charge::PREFIX, budget.per.key(&budget.name, call)),
             quote,
             max: budget.max,
             scale: budget.scale,

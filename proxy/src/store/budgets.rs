@@ -58,7 +58,7 @@ impl Store {
     ) -> Result<BTreeMap<String, Vec<(i64, i64)>>> {
         let query = "SELECT counter, max(usable_until), CAST(sum(tokens) AS BIGINT) FROM rate_leases
                      WHERE substr(counter, 1, length(?1)) = ?1 AND usable_until >= ?2 GROUP BY counter, usable_until / ?3 ORDER BY 2";
-        let (prefix, mut scopes) = (format!("\nbudget\n{budget}\n"), BTreeMap::<_, Vec<_>>::new());
+        let (prefix, mut scopes) = (format!("{}{budget}\n", Charge::PREFIX), BTreeMap::<_, Vec<_>>::new());
         for (counter, time, spent) in
             self.transact(Access::Read, |sql| sql.rows::<(String, _, _)>(query, (&prefix, since, step)))?
         {
@@ -93,6 +93,11 @@ fn book(accounts: &mut BTreeMap<String, Account>, mut charges: Vec<Charge>) -> C
         }
     }
     Ok(charges)
+}
+
+impl Charge {
+    /// Starts the name of every budget's counter, and of no limit's.
+    pub(crate) const PREFIX: &str = "\nbudget\n";
 }
 
 /// The lock under which any budget changes.

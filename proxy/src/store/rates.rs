@@ -57,7 +57,8 @@ impl Store {
             sql.column("SELECT counter FROM rate_counters WHERE expires_at < ?1", [now()])
         })?;
         idle.iter().try_for_each(|counter| {
-            let scope = if counter.starts_with("\nbudget\n") { super::budgets::BUDGETS } else { counter };
+            let scope =
+                if counter.starts_with(super::Charge::PREFIX) { super::budgets::BUDGETS } else { counter };
             self.transact(Access::Fleeting(scope), |sql| {
                 if sql.execute(
                     "DELETE FROM rate_counters WHERE counter = ?1 AND expires_at < ?2",
