@@ -57,7 +57,9 @@ jobs:
         run: |
           name=$(veda --version | tr ' ' -)-$TARGET
           mkdir -p "$name"/{completions,licenses,man} dist
-          cp -R "$(command -v veda)" LICENSE README.md SECURITY.md CONTRIBUTING.md docs "$name"
+          cp -R "$(command -v veda)" LICENSE README.md docs "$name"
+          mkdir "$name/.github"
+          cp .github/*.md "$name/.github"
           veda man --to "$name/man"
           veda completions bash >"$name/completions/veda.bash"
           veda completions fish >"$name/completions/veda.fish"

@@ -9,7 +9,7 @@ from functools import cache
 from harness import BINARY, HERE
 
 ROOT = HERE.parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob(".github/*.md"), *ROOT.glob("docs/**/*.md")])
 SCHEMA = json.loads((ROOT / "proxy/src/config/schema.json").read_text())
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
